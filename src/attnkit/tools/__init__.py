@@ -1,0 +1,1 @@
+"""The command line, and the benchmarks and error measurements behind it."""
