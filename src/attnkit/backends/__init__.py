@@ -1,0 +1,1 @@
+"""The back ends, and the device code that they share."""
