@@ -1,0 +1,72 @@
+"""The bias and its gradient."""
+
+from itertools import product
+
+import pytest
+import torch
+from support.compare import assert_same, check, random_dout, run
+from support.shapes import FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape
+from support.strides import last_axis_outermost, unaligned
+from torch import bfloat16, float32
+
+import attnkit
+
+
+@pytest.mark.parametrize(("by_query", "by_key"), list(product([True, False], repeat=2)))
+def test_gradient_under_every_broadcast(backend, by_query, by_key):
+    """Softmax ignores a bias that is constant along keys, but the LSE does not."""
+    for shape in backend.affordable([TINY, MEDIUM]):
+        inputs = backend.qkv(shape)
+        for batch, heads in product((shape.batch, 1), (shape.heads, 1)):
+            bias = backend.randn(batch, heads, shape.queries if by_query else 1, shape.keys if by_key else 1)
+            check(*inputs, bias=bias, lse_gradient=True)
+
+
+def test_bias_shared_by_the_batch(backend):
+    for shape in backend.affordable(SHAPES):
+        check(*backend.qkv(shape), bias=backend.randn(1, shape.heads, shape.queries, shape.keys))
+
+
+def test_bias_of_lower_rank_or_other_strides(backend):
+    shape = backend.affordable([TINY, MEDIUM])[-1]
+    inputs = backend.qkv(shape)
+    bias = backend.randn(shape.heads, shape.queries, shape.keys)
+    for form in (bias[0], bias[0, 0], unaligned(bias), last_axis_outermost(bias), bias.expand(shape.batch, -1, -1, -1)):
+        check(*inputs, bias=form)
+
+
+def test_bias_with_minus_infinity(backend):
+    shape = backend.affordable([TINY, MEDIUM])[-1]
+    size = (1, shape.heads, shape.queries, shape.keys)
+    bias = backend.randn(*size).masked_fill(~backend.coins(*size), -torch.inf)
+    bias[:, :, 3] = -torch.inf
+    check(*backend.qkv(shape), bias=bias)
+
+
+def test_fp32_bias_with_a_mask_and_hidden_tiles(backend):
+    """The gradient must be written, as zeros, in the tiles that are skipped."""
+    for shape in backend.affordable([Shape(1, 140, 140, 1, 1), *FEW_SHAPES]):
+        bias = backend.randn(1, shape.heads, shape.queries, shape.keys, dtype=float32)
+        mask = backend.coins(shape.batch, 1, 1, shape.keys)
+        check(*backend.qkv(shape, bfloat16, 128), bias=bias, mask=mask, causal=True, softcap=5.0)
+
+
+def test_mask_and_bias_broadcast_over_different_batch_axes(backend):
+    queries, keys, heads = (5, 9, 1) if backend.interpreted else (70, 150, 2)
+    inputs = [
+        x.unflatten(0, (2, 3)).transpose(2, 3) for x in backend.qkv(Shape(6, queries, keys, heads, heads), dim=32)
+    ]
+    for bias_batch, mask_batch in [((2, 1), (2, 3)), ((1, 3), (2, 1)), ((2, 3), (3,)), ((), (1, 3))]:
+        bias = backend.randn(*bias_batch, heads, queries, keys)
+        check(*inputs, layout="bhsd", bias=bias, mask=backend.coins(*mask_batch, 1, 1, keys))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
+def test_only_one_input_needs_a_gradient(backend, name):
+    q, k, v = backend.qkv(TINY)
+    inputs = {"q": q, "k": k, "v": v, "bias": backend.randn(1, TINY.heads, TINY.queries, TINY.keys)}
+    dout = random_dout(q, v)
+    want = run(**inputs, dout=dout)[f"d{name}"]
+    inputs[name].requires_grad_()
+    attnkit.attention(**inputs).backward(dout)
+    assert_same({name: inputs[name].grad}, {name: want})

@@ -1,0 +1,60 @@
+"""The forward is always repeatable bit for bit, and the backward on request."""
+
+import pytest
+import torch
+from support.compare import assert_same, check, describe, random_dout, run
+from support.shapes import FEW_PACKINGS, FEW_SHAPES, LONG
+from torch import bfloat16, float16, float32
+
+import attnkit
+
+SHAPES = [*FEW_SHAPES, LONG]
+
+
+def check_repeatable(backend, q, k, v, **options):
+    dout = random_dout(q, v)
+    first = check(q, k, v, dout=dout, deterministic=True, **options)
+    for _ in range(4 if backend.on_gpu else 1):
+        again = run(q, k, v, dout, deterministic=True, **options)
+        assert_same(again, first, describe(q=q, k=k, **options), exactly=True)
+
+
+@pytest.mark.parametrize(("dtype", "dim", "causal"), [(float16, 64, False), (bfloat16, 128, True)], ids=str)
+def test_dense(backend, dtype, dim, causal):
+    for shape in backend.affordable(SHAPES):
+        check_repeatable(backend, *backend.qkv(shape, dtype, dim), causal=causal)
+
+
+def test_packed_with_a_window(backend):
+    """Key tiles that a query tile never meets must not be waited for."""
+    for packing in backend.affordable(FEW_PACKINGS):
+        inputs, options = backend.packed(packing)
+        keys = backend.ints(packing.keys)
+        check_repeatable(backend, *inputs, window=(140, 3), key_range=(keys // 3, keys), **options)
+
+
+def test_gradients_of_a_shared_bias_and_sinks(backend):
+    for shape in backend.affordable(SHAPES):
+        mask = backend.coins(shape.batch, 1, 1, shape.keys)
+        mask[::2, ..., shape.keys // 4 : shape.keys * 3 // 4] = False
+        bias = backend.randn(1, 1, shape.queries, shape.keys, dtype=float32)
+        sinks = backend.randn(shape.heads, dtype=float32)
+        check_repeatable(backend, *backend.qkv(shape, dim=32), mask=mask, bias=bias, sinks=sinks)
+
+
+def test_the_default_follows_pytorch(backend):
+    q, k, v = backend.qkv(backend.affordable(SHAPES)[-1])
+    dout = random_dout(q, v)
+    want = run(q, k, v, dout, deterministic=True)
+    torch.use_deterministic_algorithms(True)  # which also fills torch.empty with NaN
+    try:
+        got = run(q, k, v, dout)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(got, want, exactly=True)
+
+
+def test_the_forward_needs_no_flag(backend):
+    inputs = backend.qkv(backend.affordable(SHAPES)[-1])
+    first, second = (attnkit.attention(*inputs, causal=True, return_lse=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))

@@ -1,0 +1,89 @@
+"""triangle_attention: a pair bias shared by rows, a key mask for each row, and -1e9 for a hidden score."""
+
+import pytest
+import torch
+from support.compare import UNIT, assert_accurate, assert_near, describe, differentiate, random_dout
+from torch import bfloat16, float16, float32
+
+import attnkit
+
+
+def make(backend, size, dtype, dim, bias_dtype=None):
+    batch, rows, heads, length = size
+    q, k, v = (backend.randn(batch, rows, heads, length, dim, dtype=dtype) for _ in range(3))
+    bias = backend.randn(batch, 1, heads, length, length, dtype=bias_dtype or dtype)
+    mask = backend.coins(batch, rows, 1, 1, length)
+    mask[..., length - length // 3 :] = False
+    mask[:, -1] = False  # a row of padding
+    return {"q": 2 * q, "k": k, "v": v, "bias": bias}, mask
+
+
+def sizes(backend):
+    """(B, N, H, S)"""
+    if backend.interpreted:
+        return [(2, 2, 2, 21)]
+    return [(2, 5, 2, 21), (1, 9, 4, 150), *([(2, 130, 4, 130), (1, 20, 4, 512)] if backend.on_gpu else [])]
+
+
+def check_triangle(inputs, mask, scale=None):
+    def oracle(dtype, q, k, v, bias):
+        scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = scores + bias.to(torch.promote_types(dtype, float32))
+        if mask is not None:
+            scores = torch.where(mask, scores, -1e9)
+        return scores.softmax(dim=-1).to(dtype) @ v, scores.logsumexp(dim=-1)
+
+    dout = random_dout(inputs["q"], inputs["v"])
+    got = differentiate(lambda **x: (attnkit.triangle_attention(**x, mask=mask, scale=scale), None), inputs, dout)
+    assert got["out"].dtype == inputs["q"].dtype
+    assert_accurate(got, oracle, inputs, dout, layout="bhsd", label=describe(**inputs, mask=mask, scale=scale))
+    return got
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dims", "bias_dtype"),
+    [(bfloat16, (24, 32), float32), (float16, (8, 16), None), (bfloat16, (48,), None), (float32, (32,), None)],
+    ids=str,
+)
+def test_against_the_eager_form(backend, dtype, dims, bias_dtype):
+    backend.require(dtype, *dims)
+    for dim in dims:
+        for size in sizes(backend):
+            check_triangle(*make(backend, size, dtype, dim, bias_dtype))
+
+
+def test_without_a_mask_and_with_a_scale(backend):
+    inputs, _ = make(backend, sizes(backend)[0], float16, 64)
+    check_triangle(inputs, None, scale=0.2)
+
+
+def test_inputs_as_a_model_lays_them_out(backend):
+    """Heads come out of a projection after the sequence axis, and the bias with its heads last."""
+    inputs, mask = make(backend, sizes(backend)[0], float16, 16)
+    inputs |= {name: inputs[name].transpose(2, 3).contiguous().transpose(2, 3) for name in "qkv"}
+    inputs["bias"] = inputs["bias"].movedim(2, -1).contiguous().movedim(-1, 2)
+    check_triangle(inputs, mask)
+
+
+def test_a_row_of_padding_is_the_mean_of_v(backend):
+    inputs, mask = make(backend, sizes(backend)[0], float16, 16)
+    got = check_triangle(inputs, torch.zeros_like(mask))
+    mean = inputs["v"].double().mean(dim=-2, keepdim=True).expand_as(got["out"])
+    assert_near("out", got["out"], mean, 2 * UNIT[float16])
+    for name in ("dq", "dk", "dbias"):
+        assert_near(name, got[name], torch.zeros_like(got[name]), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("bias", torch.zeros(1, 1, 2, 5, 6)),
+        ("mask", torch.ones(1, 4, 1, 1, 5, dtype=torch.bool)),
+        ("v", torch.zeros(1, 3, 2, 6, 8)),
+    ],
+    ids=["bias", "mask", "v"],
+)
+def test_a_wrong_shape_is_named(name, wrong):
+    q = torch.zeros(1, 3, 2, 5, 8)
+    with pytest.raises(ValueError, match=rf"\b{name}\b"):
+        attnkit.triangle_attention(**{"q": q, "k": q, "v": q, "bias": torch.zeros(1, 1, 2, 5, 5), name: wrong})
