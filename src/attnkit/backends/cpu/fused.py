@@ -1,0 +1,48 @@
+"""PyTorch's fused CPU kernel, for tiles with no hidden score and no score term. Its masks mishandle empty rows."""
+
+import torch
+from torch import Tensor
+
+from attnkit.problem import Problem
+
+
+def takes(problem: Problem) -> bool:
+    options = problem.options
+    terms = problem.additive or problem.inputs.alibi_slopes is not None or options.softcap or options.dropout_p > 0
+    return not terms and problem.dim == problem.v_dim
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1)."""
+    group = q.shape[-3] // k.shape[-3]
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        _queries(q, group), _keys(k, group), _keys(v, group), scale=scale
+    )
+    return out.reshape(q.shape), lse.reshape(*q.shape[:-1], 1)
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """These keys' share of dq, and these queries' share of dk and dv."""
+    group = q.shape[-3] // k.shape[-3]
+    dout, queries, out, lse = (_queries(x, group) for x in (dout, q, out, lse))
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        dout, queries, _keys(k, group), _keys(v, group), out, lse[..., 0], 0.0, False, scale=scale
+    )
+    if group > 1:
+        dk, dv = dk.sum(1), dv.sum(1)
+    return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
+
+
+def _queries(x: Tensor, group: int) -> Tensor:
+    """The kernel's batch is our key heads, and its heads are one group. It misreads some strides, so none is left."""
+    return x.contiguous().view(-1, group, *x.shape[-2:])
+
+
+def _keys(x: Tensor, group: int) -> Tensor:
+    """Not copied where it is tidy, since every block of queries reads it again."""
+    x = x.reshape(-1, 1, *x.shape[-2:])
+    if x.stride(-1) != 1 or x.stride(-2) < x.shape[-1]:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.expand(-1, group, -1, -1)

@@ -1,0 +1,145 @@
+"""The forward, the backward and the probabilities, tile by tile."""
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.cpu import fused
+from attnkit.backends.cpu.scores import Scorer, by_group, times
+from attnkit.backends.cpu.tiling import Block, Tile, walk
+from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
+
+
+def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) -> None:
+    if inputs.cu_seqlens_q is not None:
+        for x, value in zip(outputs, (0, -torch.inf, 0), strict=True):
+            if x is not None:
+                x[..., int(inputs.cu_seqlens_q[-1]) :, :] = value
+    fuse = fused.takes(problem)
+    with torch.autocast("cpu", enabled=False):
+        for part, blocks in walk(problem, inputs, fuse):
+            scorer = Scorer(problem, inputs, part)
+            for block in blocks:
+                for x, result in zip(outputs, _attend(scorer, block, fuse), strict=True):
+                    if x is not None:
+                        part.of_queries(x)[..., block.rows, :] = result
+
+
+def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
+    """The online softmax over one block's tiles."""
+    q, sinks = scorer.q[..., block.rows, :], scorer.inputs.sinks
+    # A sink is a first key with no value. The maximum starts finite, so that -inf is never subtracted from itself.
+    first = q.new_full((*q.shape[:-1], 1), -torch.inf)
+    if sinks is not None:
+        first.copy_(scorer.part.of_scores(sinks))
+    row_max = first.clamp_min(torch.finfo(q.dtype).min)
+    row_sum = (first - row_max).exp_()
+    total = q.new_zeros((*q.shape[:-1], scorer.problem.v_dim))
+    for tile in block.tiles:
+        k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
+        if fuse and tile.hidden is None:
+            out, lse = fused.forward(q, k, v, scorer.problem.scale)
+            new_max = torch.maximum(row_max, lse)
+            tile_sum = (lse - new_max).exp_()
+            tile_total = out.mul_(tile_sum)
+        else:
+            scores = scorer.scores(tile).values
+            new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
+            p = scores.sub_(new_max).exp_()
+            tile_sum = p.sum(-1, keepdim=True)
+            keep = scorer.keep_factors(tile)
+            tile_total = times(p if keep is None else p.mul_(keep), v)
+        rescale = (row_max - new_max).exp_()
+        row_max, row_sum, total = new_max, tile_sum.addcmul_(row_sum, rescale), tile_total.addcmul_(total, rescale)
+    empty, log_sum = row_sum == 0, row_sum.log()
+    lse = row_max + log_sum
+    return Outputs(total.div_(row_sum.masked_fill_(empty, 1)), lse, (row_max - lse + log_sum).masked_fill_(empty, 0))
+
+
+def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gradients: Gradients[Tensor]) -> None:
+    dtype = problem.lse_dtype
+    # The gradient of a bias that does not broadcast gets one term for each element, so it needs no wider copy.
+    exact = gradients.dbias if gradients.dbias is not None and gradients.dbias.shape == problem.score_shape else None
+    sums: Gradients[Tensor] = Gradients._make(
+        None if x is None else x.zero_() if x.dtype == dtype or x is exact else torch.zeros_like(x, dtype=dtype)
+        for x in gradients
+    )
+    saved = saved._replace(lse=_never_empty(saved.lse))
+    fuse = fused.takes(problem) and saved.dlse is None
+    with torch.autocast("cpu", enabled=False):
+        for part, blocks in walk(problem, inputs, fuse):
+            scorer = Scorer(problem, inputs, part)
+            for block in blocks:
+                mine = Saved._make(
+                    None if x is None else part.of_queries(x)[..., block.rows, :].to(dtype) for x in saved
+                )
+                _add_gradients(scorer, block, mine, sums, fuse)
+    for x, total in zip(gradients, sums, strict=True):
+        if x is not None and total is not None and total is not x:
+            x.copy_(total)
+
+
+def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gradients[Tensor], fuse: bool) -> None:
+    """Adds one block's share to `sums`. `saved` holds that block's rows alone."""
+    part, scale = scorer.part, scorer.problem.scale
+    q, dq = scorer.q[..., block.rows, :], part.of_queries(sums.dq)[..., block.rows, :]
+    dk, dv = part.of_keys(sums.dk), part.of_keys(sums.dv)
+    delta = (saved.out * saved.dout).sum(-1, keepdim=True)
+    part.of_queries(sums.delta)[..., block.rows, :] = delta
+    # An empty row's dlse is often NaN, having come through -inf, and 0 * NaN would spread it.
+    shift = delta if saved.dlse is None else (delta - saved.dlse).masked_fill_(saved.lse.isinf(), 0)
+    for tile in block.tiles:
+        k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
+        if fuse and tile.hidden is None:
+            tile_dq, tile_dk, tile_dv = fused.backward(saved.dout, q, k, v, saved.out, saved.lse, scale)
+        else:
+            p, ds = _score_gradient(scorer, tile, saved, shift, sums.dbias)
+            tile_dq = times(ds, k).mul_(scale)
+            tile_dk = (by_group(ds, k).mT @ by_group(q, k)).mul_(scale)
+            tile_dv = by_group(p, v).mT @ by_group(saved.dout, v)
+        dq += tile_dq
+        dk[..., tile.columns, :].add_(tile_dk)
+        dv[..., tile.columns, :].add_(tile_dv)
+
+
+def _score_gradient(
+    scorer: Scorer, tile: Tile, saved: Saved[Tensor], shift: Tensor, dbias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The probabilities after dropout, and the gradient of the scaled products. Adds the tile's share to `dbias`."""
+    scores, keep = scorer.scores(tile), scorer.keep_factors(tile)
+    p = _normalise(scores.values, saved.lse, saved.lse_rest)
+    dp = times(saved.dout, scorer.v[..., tile.columns, :].mT)
+    ds = (dp if keep is None else dp.mul_(keep)).sub_(shift).mul_(p)
+    if scores.filled is not None:
+        ds.masked_fill_(scores.filled, 0)
+    if dbias is not None:
+        share = scorer.part.of_scores(dbias, tile.rows, tile.columns)
+        share += ds.sum_to_size(share.shape)
+    if scores.tanh is not None:
+        ds.addcmul_(ds, scores.tanh.square_(), value=-1)
+    return p if keep is None else p.mul_(keep), ds
+
+
+def probabilities(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor], probs: Tensor) -> None:
+    probs.zero_()
+    statistics = (_never_empty(outputs.lse), outputs.lse_rest)
+    with torch.autocast("cpu", enabled=False):
+        for part, blocks in walk(problem, inputs, False):
+            scorer = Scorer(problem, inputs, part)
+            for tile in (tile for block in blocks for tile in block.tiles):
+                scores, dropped = scorer.scores(tile).values, scorer.dropped(tile)
+                negative = None if dropped is None else dropped & ~scores.isneginf()
+                lse, rest = (None if x is None else part.of_queries(x)[..., tile.rows, :] for x in statistics)
+                assert lse is not None
+                p = _normalise(scores, lse, rest)
+                part.of_scores(probs, tile.rows, tile.columns).copy_(p if negative is None else p.where(~negative, -p))
+
+
+def _never_empty(lse: Tensor) -> Tensor:
+    """With +inf for an empty row's LSE, all of that row's probabilities come out as 0."""
+    return lse.masked_fill(lse.isneginf(), torch.inf)
+
+
+def _normalise(scores: Tensor, lse: Tensor, lse_rest: Tensor | None) -> Tensor:
+    """Turns scores into probabilities, in place."""
+    scores -= lse
+    return (scores if lse_rest is None else scores.sub_(lse_rest)).exp_()

@@ -1,0 +1,88 @@
+"""Which tiles of the scores to visit. A tile that the window or the mask hides wholly is never listed."""
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkit.backends.cpu.parts import Extent, Part, parts, spans
+from attnkit.problem import Inputs, Problem
+
+TILE_QUERIES = 256
+TILE_KEYS = 512
+TILE_SCORES = 2**20
+"""Over all of a part's heads: few enough to stay in cache between operations, and enough to hide Python's share."""
+
+
+class Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    hidden: Tensor | None
+    """True where the window or a bool mask hides a score. It broadcasts to the tile; None hides nothing."""
+
+
+class Block(NamedTuple):
+    """Some queries, and the tiles that hold every key they see."""
+
+    rows: slice
+    tiles: Iterator[Tile]
+
+
+def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
+    """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
+    options = problem.options
+    if wide and inputs.mask is None and options.left is None and options.right is None:
+        height = heads = sys.maxsize
+    else:
+        # A block visits the window's width plus its own height in keys, so a narrow window wants low blocks.
+        narrow = options.left is not None and options.right is not None and options.left + options.right <= TILE_KEYS
+        height = min(TILE_QUERIES // 4 if narrow else TILE_QUERIES, problem.queries)
+        heads = TILE_SCORES // (height * min(TILE_KEYS, problem.keys))
+    for part in parts(problem, inputs, heads):
+        yield part, _blocks(problem, inputs.mask, part, height, wide)
+
+
+def _blocks(problem: Problem, mask: Tensor | None, part: Part, height: int, wide: bool) -> Iterator[Block]:
+    for rows in spans(0, part.extent.queries, height):
+        tiles = _window_tiles(problem, part.extent, rows, wide and mask is None)
+        yield Block(rows, tiles if mask is None else _masked(problem, mask, part, tiles))
+
+
+def _window_tiles(problem: Problem, extent: Extent, rows: slice, wide: bool) -> Iterator[Tile]:
+    left, right = problem.options.left, problem.options.right
+    # Query i sees key j where low <= j - i <= high.
+    low = -rows.stop if left is None else extent.offset - left
+    high = extent.key_end if right is None else extent.offset + right
+    start, stop = max(rows.start + low, extent.key_start), min(rows.stop + high, extent.key_end)
+    # Every one of the queries sees the keys from clear_start to clear_stop.
+    clear_start, clear_stop = max(rows.stop - 1 + low, start), min(rows.start + high + 1, stop)
+    if wide and clear_stop - clear_start >= max(min(TILE_KEYS, stop - start), 1):
+        runs = [
+            *spans(start, clear_start, TILE_KEYS),
+            slice(clear_start, clear_stop),
+            *spans(clear_stop, stop, TILE_KEYS),
+        ]
+    else:
+        runs = spans(start, stop, TILE_KEYS)
+    for columns in runs:
+        hidden = None
+        if columns.start < clear_start or columns.stop > clear_stop:
+            height, width = rows.stop - rows.start, columns.stop - columns.start
+            shift = rows.start - columns.start
+            seen = torch.ones(height, width, dtype=torch.bool, device="cpu")
+            hidden = ~seen.triu_(max(low + shift, -height)).tril_(min(high + shift, width))
+        yield Tile(rows, columns, hidden)
+
+
+def _masked(problem: Problem, mask: Tensor, part: Part, tiles: Iterator[Tile]) -> Iterator[Tile]:
+    for tile in tiles:
+        piece = part.of_scores(mask, tile.rows, tile.columns)
+        if piece.is_floating_point():
+            if piece.amax() != -torch.inf:
+                yield tile
+        elif problem.options.fill_masked or piece.all():
+            yield tile
+        elif piece.any():
+            yield tile._replace(hidden=~piece if tile.hidden is None else ~piece | tile.hidden)
