@@ -1,0 +1,199 @@
+"""Adds a Triton or Gluon kernel to a plan: compiled once for each kind of arguments, then launched directly.
+
+Triton's own launcher inspects every argument on every call, and compiles again when an integer becomes 1 or a
+multiple of 16. Here an argument's Python type alone says what the compiler may assume:
+
+    View                 a pointer            int     32 bits            None, tl.constexpr   a constant
+    Descriptor           a TMA descriptor     Long    64 bits            tuple, named tuple   a group of these
+    float                fp32                 Multiple   an integer with a known factor
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
+
+from attnkit.machine import Machine
+from attnkit.plan import Plan
+from attnkit.view import ALIGNMENT, Shape, View
+
+TYPE_NAMES = {
+    torch.bool: "u8",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Long(int):
+    """A 64-bit integer. Strides are these, which makes every offset computed from them 64 bits wide."""
+
+
+@dataclass(frozen=True)
+class Multiple:
+    value: int
+    """An int or a `Long`."""
+    factor: int
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor map. `view` may reach outside its tensor, as long as no copy does. Never inside a tuple."""
+
+    view: View
+    block: Shape
+    layout: Any
+
+
+def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs."""
+    if programs > MAX_PROGRAMS:
+        raise ValueError(f"this call has {programs} tiles of work; expected at most {MAX_PROGRAMS}")
+    if isinstance(kernel, InterpretedFunction):
+        plan.steps.append(lambda slots: kernel[(programs,)](*_interpreted(arguments, slots)))
+    else:
+        plan.steps.append(Launch(plan.device, machine, kernel, programs, arguments, options))
+
+
+@dataclass
+class Launch:
+    """A step of a plan."""
+
+    device: torch.device
+    machine: Machine
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        """Needs no GPU."""
+        facts: list[Any] = []
+        types = _types(self.arguments, (), facts)
+        target = GPUTarget(self.machine.kind, self.machine.arch, 64 if str(self.machine.arch)[:4] == "gfx9" else 32)
+        return _compile(self.kernel, self.device, target, types, tuple(facts), tuple(self.options.items()))
+
+    @functools.cached_property
+    def _prepared(self) -> tuple[Any, ...]:
+        run = self.compiled.run  # Loads the kernel, which sets `function`.
+        fixed = (self.compiled.function, self.compiled.packed_metadata, None, None, None)
+        return run, triton.runtime.driver.active.get_current_stream, fixed, _binder(self.arguments)
+
+    def __call__(self, slots: list[Any]) -> None:
+        run, current_stream, fixed, bind = self._prepared
+        run(self.programs, 1, 1, current_stream(self.device.index), *fixed, *bind(slots))
+
+
+@functools.cache
+def _compile(kernel: Any, _device: torch.device, target: GPUTarget, types: Any, facts: Any, options: Any) -> Any:
+    """The device is part of the key because a compiled kernel is loaded into one context."""
+    source = triton.compiler.ASTSource
+    if kernel.is_gluon():
+        source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    constants = {path: value for path, kind, value in facts if kind == "constant"}
+    factors = {path: [["tt.divisibility", value]] for path, kind, value in facts if kind == "factor"}
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    return triton.compile(source(kernel, signature, constants, factors), target, {"enable_fp_fusion": True, **dict(options)})
+
+
+def _like(group: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(type(group), members)
+
+
+def _types(value: Any, path: Shape, facts: list[Any]) -> Any:
+    """The argument's type in Triton's notation. Its constants and known factors go into `facts`."""
+    match value:
+        case tuple():
+            return _like(value, [_types(member, (*path, at), facts) for at, member in enumerate(value)])
+        case None | tl.constexpr():
+            facts.append((path, "constant", getattr(value, "value", None)))
+            return "constexpr"
+        case View():
+            if value.aligned:
+                facts.append((path, "factor", ALIGNMENT))
+            return "*" + TYPE_NAMES[value.dtype]
+        case Multiple():
+            facts.append((path, "factor", value.factor))
+            return _types(value.value, path, facts)
+        case Descriptor():
+            return f"tensordesc<{TYPE_NAMES[value.view.dtype]}{list(value.block)},{value.layout!r}>"
+    return {Long: "i64", int: "i32", float: "fp32"}[type(value)]
+
+
+class _TensorMap:
+    """What Triton's launcher reads from a tensor descriptor, without the checks that planning has already made."""
+
+    __slots__ = ("address", "shape", "strides")
+    padding = "zero"
+    round_f32_to_tf32 = False
+
+    def __init__(self, address: int, view: View) -> None:
+        self.address, self.shape, self.strides = address, view.shape, view.strides
+
+    @property
+    def base(self) -> "_TensorMap":
+        return self
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _binder(value: Any) -> Any:
+    """The argument as the launcher takes it or, if that holds an address, a function from a plan's slots to it."""
+    match value:
+        case View() | Descriptor():
+            view = value if isinstance(value, View) else value.view
+            slot, offset = view.slot, view.offset * view.dtype.itemsize
+            if view is value:
+                return lambda slots: slots[slot].data_ptr() + offset
+            return lambda slots: _TensorMap(slots[slot].data_ptr() + offset, view)
+        case tuple():
+            return _group_binder([_binder(member) for member in value])
+        case Multiple():
+            return value.value
+        case tl.constexpr():
+            return None
+    return value
+
+
+def _group_binder(members: list[Any]) -> tuple[Any, ...] | Callable[[list[Any]], tuple[Any, ...]]:
+    moving = [(at, member) for at, member in enumerate(members) if callable(member)]
+    if not moving:
+        return tuple(members)
+
+    def bind(slots: list[Any]) -> tuple[Any, ...]:
+        group = members.copy()
+        for at, member in moving:
+            group[at] = member(slots)
+        return tuple(group)
+
+    return bind
+
+
+def _interpreted(value: Any, slots: list[Any]) -> Any:
+    match value:
+        case tuple():
+            return _like(value, [_interpreted(member, slots) for member in value])
+        case View():
+            return value.on(slots).detach().view(torch.uint8 if value.dtype == torch.bool else value.dtype)
+        case Multiple():
+            return int(value.value)
+        case tl.constexpr():
+            return value.value
+        case Long():
+            return int(value)
+    return value

@@ -1,0 +1,95 @@
+"""The online softmax, and its replay in the backward.
+
+A row's maximum, and the `shift` that the backward subtracts, are in powers of 2 where the scale is folded and in
+powers of e where it is not.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attnkit.backends.tiles.dropout import keep_scale, kept
+from attnkit.backends.tiles.places import Place
+from attnkit.backends.tiles.scores import LN2, LOG2E, Terms
+from attnkit.backends.tiles.sequences import Sequence, query_origin
+from attnkit.backends.tiles.strided import plane
+
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+"""A row's maximum starts here and not at -inf, so that a row which has seen no key never computes -inf + inf."""
+
+
+class Results(NamedTuple):
+    """Where a forward writes. Each is `Strided`."""
+
+    out: Any
+    lse: Any
+    lse_rest: Any
+
+
+@triton.jit
+def _power(x: tl.tensor, terms: Terms) -> tl.tensor:
+    return tl.exp2(x if terms.FOLDED else x * LOG2E)
+
+
+@triton.jit
+def _in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
+    return s * (terms.factor * LOG2E) if terms.FOLDED else s
+
+
+@triton.jit
+def absorb(s: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, terms: Terms) -> tuple:
+    """Takes in a tile of scores. Returns their weights, the factor by which earlier ones shrink, and the new state."""
+    new_max = tl.maximum(row_max, _in_powers(tl.max(s, 1), terms))
+    decay = _power(row_max - new_max, terms)
+    weights = _power(_in_powers(s, terms) - new_max[:, None], terms)
+    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def conclude(
+    row_max: tl.tensor, row_sum: tl.tensor, terms: Terms, results: Results, sequence: Sequence, head: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
+    gain = keep_scale(terms.dropout)
+    if terms.sinks is not None:
+        sink = tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32) * (LOG2E if terms.FOLDED else 1.0)
+        sink = tl.where(sequence.real, sink, float("-inf"))
+        new_max = tl.maximum(row_max, sink)
+        decay = _power(row_max - new_max, terms)
+        row_max, row_sum, gain = new_max, row_sum * decay + _power(sink - new_max, terms), gain * decay
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    log_sum = tl.log2(row_sum)
+    lse = (row_max + log_sum) * LN2 if terms.FOLDED else row_max + log_sum * LN2
+    live = rows < sequence.queries
+    at = query_origin(results.lse, sequence, head) + rows * results.lse.row
+    tl.store(at, tl.where(empty, float("-inf"), lse), mask=live)
+    if results.lse_rest is not None:
+        at = query_origin(results.lse_rest, sequence, head) + rows * results.lse_rest.row
+        tl.store(at, (row_max - lse) + log_sum * LN2, mask=live)
+    return gain / row_sum
+
+
+@triton.jit
+def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
+    """What `replay` subtracts. An empty row gets +inf, which makes every probability 0."""
+    return tl.where(lse == float("-inf"), float("inf"), lse * LOG2E if terms.FOLDED else lse)
+
+
+@triton.jit
+def replay(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
+    """The probabilities. `rest` is None, or `lse_rest` in powers of 2."""
+    return _power(_in_powers(s, terms) - shift, terms) if rest is None else tl.exp2((s - shift) * LOG2E - rest)
+
+
+@triton.jit
+def score_gradient(p: tl.tensor, dp: tl.tensor, delta: tl.tensor, terms: Terms, stream: tuple, place: Place) -> tuple:
+    """The probabilities that dropout left, short of `keep_scale`; and the gradient of the scores."""
+    survivors = p
+    if terms.dropout is not None:
+        keep = kept(terms.dropout, stream, place)
+        survivors = tl.where(keep, p, 0.0)
+        dp = tl.where(keep, dp, 0.0) * terms.dropout.keep_scale
+    return survivors, p * (dp - delta)
