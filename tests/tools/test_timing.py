@@ -64,7 +64,6 @@ def test_copies_take_turns_inside_an_untimed_context(clock):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_short_backward_is_replayed_without_the_hosts_time():
     with timing.side_stream():
         x = torch.randn(1024, device="cuda", requires_grad=True)

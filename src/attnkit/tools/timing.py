@@ -66,6 +66,7 @@ def race(
 
         # An idle GPU at the start of each sample keeps the host from getting ahead behind a rival's kernels.
         with_host = _medians(eager, device, budget / 4, start_idle=True)
+        torch.cuda.empty_cache()  # a capture cannot free cached memory to make room for its own
         graphs, errors = {}, {}
         for name, runner in eager.items():
             try:

@@ -1,0 +1,60 @@
+"""A case to measure, and the result of one entrant in it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from attnkit.tools.bench.entrants import CannotRun, Entrant
+from attnkit.tools.bench.workloads import Workload
+
+Phase = Literal["forward", "backward", "both"]
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    phase: Phase
+    entrants: tuple[Entrant, ...]
+    plain: Workload | None = None  # for the entrant "plain": the tidy workload of like size, raced alongside
+    topic: str = ""  # by which a goal picks its cases
+
+    @property
+    def label(self) -> str:
+        return self.workload.label + {"forward": " fwd", "backward": " bwd", "both": " fwd+bwd"}[self.phase]
+
+    def among(self, entrants: Iterable[Entrant]) -> "Case":
+        return replace(self, entrants=tuple(entrants))
+
+    def workload_of(self, entrant: Entrant) -> Workload:
+        return self.plain if entrant.plain and self.plain else self.workload
+
+
+@dataclass
+class Result:
+    """`status` is "cannot run" when a peer raises, and "failed" when attnkit does, or when a process is lost."""
+
+    case: str
+    entrant: str
+    ours: bool
+    status: Literal["ok", "wrong", "cannot run", "failed"] = "ok"
+    note: str | None = None
+    backend: str | None = None
+    check: Literal["fp64", "statistical"] | None = None
+    error: float | None = None  # relative, against fp64
+    seconds: float | None = None
+    eager_seconds: float | None = None  # given when `seconds` comes from graph replay
+    rate: float | None = None  # in the suite's unit
+    peak_bytes: int | None = None  # inputs included
+    added_bytes: int | None = None  # the peak less the inputs
+    backward_seconds: float | None = None  # of a first call; `seconds` is then the forward's
+    new_cache_entries: int | None = None  # made by other lengths after a first call
+
+    @classmethod
+    def of(cls, case: Case, entrant: Entrant) -> "Result":
+        return cls(case.label, entrant.name, entrant.ours)
+
+    def raised(self, error: Exception) -> "Result":
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        self.status = "failed" if self.ours else "cannot run"
+        self.note = first_line if type(error) is CannotRun else f"{type(error).__name__}: {first_line}"
+        return self

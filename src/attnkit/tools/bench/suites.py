@@ -1,0 +1,265 @@
+"""The named suites: their cases, and the ratios that each is meant to show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Literal
+
+import torch
+
+from attnkit.tools.bench import entrants as e
+from attnkit.tools.bench.cases import Case, Phase
+from attnkit.tools.bench.goals import Ceiling, Goal, Growth, Ratio
+from attnkit.tools.bench.workloads import Attention, Softmax, Triangle
+
+Kind = Literal["speed", "memory", "first call"]
+
+APART: tuple[Phase, ...] = ("forward", "backward")
+TOGETHER: tuple[Phase, ...] = ("forward", "both")
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    cases: tuple[Case, ...]
+    goals: tuple[Goal, ...]
+    kind: Kind = "speed"
+    device: str = "cuda"
+    budget: float = 0.07  # seconds of timing for each entrant in each case
+
+    @property
+    def unit(self) -> str:
+        return {"speed": self.cases[0].workload.unit, "memory": "GiB", "first call": "s"}[self.kind]
+
+
+def standard(length: int, head_size: int, causal: bool, **options: Any) -> Attention:
+    """A point of the standard grid: 16,384 tokens a batch, and heads x head size = 2,048."""
+    return Attention(max(1, 16384 // length), length, 2048 // head_size, head_size, causal, **options)
+
+
+def _grid(phase: Phase, *extra: e.Entrant) -> tuple[Case, ...]:
+    entrants = (e.ATTNKIT, *extra, e.PORTABLE, e.CUDNN, e.FA4, e.FA2, e.FLEX, e.EFFICIENT)
+    points = product((64, 128), (False, True), (1024, 4096, 16384))
+    return tuple(Case(standard(length, head_size, causal), phase, entrants) for head_size, causal, length in points)
+
+
+def _untidy() -> Iterator[Case]:
+    mixed = (311, 3907, 1024, 2500, 777, 4093, 1650, 2122)  # 16,384 in all
+    for phase, head_size, causal in product(APART, (64, 128), (False, True)):
+        dense = (e.ATTNKIT, e.PLAIN, e.CUDNN, e.FA4)
+        tidy = standard(3072, head_size, causal)
+        yield Case(replace(tidy, length=3000), phase, dense, tidy, "ragged")
+        tidy = standard(4096, head_size, causal)
+        yield Case(replace(tidy, group=4), phase, dense, tidy, "gqa")
+        tidy = standard(2048, head_size, causal)
+        packed = replace(tidy, length=max(mixed), packed=mixed)
+        yield Case(packed, phase, (e.ATTNKIT, e.PLAIN, e.FA4, e.FA2), tidy, "packed")
+
+
+def _cpu() -> Iterator[Case]:
+    dense = Attention(1, 4096, 8, 64, dtype=torch.float32, heads_first=True)
+    for phase in TOGETHER:
+        yield Case(dense, phase, (e.ATTNKIT, e.SDPA), topic="dense")
+        yield Case(replace(dense, causal=True, window=256), phase, (e.ATTNKIT, e.SDPA), topic="window")
+
+
+def _options() -> Iterator[Case]:
+    for length in (4096, 16384):
+        plain = standard(length, 128, causal=True)
+        for phase in TOGETHER:
+            yield Case(plain, phase, (e.ATTNKIT, e.CUDNN, e.FA4), topic="plain")
+            yield Case(replace(plain, alibi=True), phase, (e.ATTNKIT, e.PLAIN), plain, "alibi")
+            yield Case(replace(plain, sinks=True), phase, (e.ATTNKIT, e.PLAIN, e.FA4), plain, "sinks")
+        # A low cap, so that a kernel which ignored it would be wrong. Its value does not change the work.
+        yield Case(replace(plain, softcap=5.0), "forward", (e.ATTNKIT, e.FA4), topic="softcap")
+        yield Case(replace(plain, dropout_p=0.1), "both", (e.ATTNKIT, e.CUDNN, e.FA2), topic="dropout")
+        for window in (1024, 4096):
+            yield Case(replace(plain, window=window), "both", (e.ATTNKIT, e.FA4, e.FA2), topic="window")
+
+
+def _softmax() -> Iterator[Case]:
+    rows = [Softmax((2, 32, 8, 128, keys)) for keys in (512, 1024, 1536, 2048)]
+    yield from (Case(row, "forward", (e.ATTNKIT, e.COPY, e.NEGATE, e.COMPILED, e.EAGER)) for row in rows)
+    yield from (Case(replace(row, dropout_p=0.1), "both", (e.ATTNKIT, e.COMPILED, e.EAGER)) for row in rows)
+
+
+def _triangle() -> Iterator[Case]:
+    for phase, size in product(TOGETHER, (384, 512, 768, 1024)):
+        yield Case(Triangle(size), phase, (e.ATTNKIT, e.CUDNN, e.EFFICIENT))
+
+
+def _masks() -> Iterator[Case]:
+    yield Case(Attention(16, 2048, 16, 64, bias=True), "both", (e.ATTNKIT, e.CUDNN, e.EFFICIENT), topic="bias")
+    plain = standard(4096, 128, causal=False)
+    for phase in APART:
+        yield Case(replace(plain, padding_mask=True), phase, (e.ATTNKIT, e.PLAIN, e.CUDNN), plain, "padding")
+
+
+FASTEST = ("cudnn", "fa4")
+MASKED_SDPA = ("cudnn", "efficient")  # the back ends that take a mask
+
+_SUITES = (
+    Suite(
+        "forward",
+        "The standard grid, forward",
+        _grid("forward"),
+        (
+            Ratio("attnkit / cuDNN", ("cudnn",), 1.0),
+            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+            Ratio("portable / FA2", ("fa2",), 1.2, "portable"),
+        ),
+    ),
+    Suite(
+        "backward",
+        "The standard grid, backward",
+        _grid("backward", e.DETERMINISTIC),
+        (
+            Ratio("attnkit / cuDNN", ("cudnn",), 0.95),
+            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+            Ratio("deterministic / attnkit", ("attnkit",), None, "deterministic"),
+            Ratio("portable / FA2", ("fa2",), 1.0, "portable"),
+        ),
+    ),
+    Suite(
+        "shapes",
+        "Ragged lengths, GQA and packed batches, beside the tidy case of like size",
+        tuple(sorted(_untidy(), key=lambda case: case.topic)),
+        (
+            *(
+                Ratio(f"{topic} {phase} / plain", ("plain",), 0.9, topic=topic, phase=phase)
+                for topic, phase in product(("gqa", "packed", "ragged"), APART)
+            ),
+            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+        ),
+    ),
+    Suite(
+        "cpu",
+        "The CPU in fp32",
+        tuple(_cpu()),
+        (
+            Ratio("dense / SDPA", ("sdpa",), 0.8, topic="dense"),
+            Ratio("window / SDPA given the mask", ("sdpa",), 3.0, topic="window"),
+        ),
+        device="cpu",
+        budget=0.5,
+    ),
+    Suite(
+        "memory",
+        "Peak memory of a forward and backward",
+        tuple(
+            Case(Attention(1, length, 8, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE, e.FA2))
+            for length in (16384, 163840)
+        ),
+        (
+            Ratio("attnkit / FA2", ("fa2",), 1.1, memory="peak_bytes"),
+            Ratio("attnkit / FA2, inputs left out", ("fa2",), memory="added_bytes"),
+            Ratio("portable / FA2", ("fa2",), 1.1, "portable", memory="peak_bytes"),
+        ),
+        kind="memory",
+    ),
+    Suite(
+        "first-call",
+        "The first call with an empty cache: forward, then backward",
+        (Case(standard(4096, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE)),),
+        (
+            Ceiling("forward, seconds", "seconds", 10),
+            Ceiling("backward, seconds", "backward_seconds", 15),
+            Ceiling("cache entries made by other sizes", "new_cache_entries", 0),
+        ),
+        kind="first call",
+    ),
+    Suite(
+        "options",
+        "Score terms, dropout and windows",
+        tuple(sorted(_options(), key=lambda case: case.topic)),
+        (
+            Ratio("ALiBi / plain", ("plain",), 0.85, topic="alibi"),
+            Ratio("dropout / FA2", ("fa2",), 1.3, topic="dropout"),
+            Ratio("plain / cuDNN", ("cudnn",), topic="plain"),
+            Ratio("sinks / plain", ("plain",), 0.97, topic="sinks"),
+            Ratio("softcap / FA4", ("fa4",), 1.5, topic="softcap"),
+            Ratio("window / FA2", ("fa2",), 2.0, topic="window"),
+            Ratio("window / FA4", ("fa4",), topic="window"),
+        ),
+    ),
+    Suite(
+        "softmax",
+        "The fused softmax, with a key mask and a shared bias",
+        tuple(_softmax()),
+        (
+            Ratio("forward / a copy of x", ("copy", "negate"), 0.85, phase="forward"),
+            Ratio("dropout, with backward / torch.compile", ("compiled",), 2.0, phase="both"),
+        ),
+    ),
+    Suite(
+        "triangle",
+        "Triangle attention, beside SDPA given the summed mask",
+        tuple(_triangle()),
+        (
+            Ratio("forward / SDPA", MASKED_SDPA, 5.0, phase="forward"),
+            Ratio("with backward / SDPA", MASKED_SDPA, 3.0, phase="both"),
+        ),
+    ),
+    Suite(
+        "triangle-memory",
+        "Peak memory of triangle attention, forward and backward",
+        (
+            *(Case(Triangle(size), "both", (e.ATTNKIT, e.EFFICIENT)) for size in (256, 512, 1024)),
+            Case(Triangle(2048), "both", (e.ATTNKIT,)),  # SDPA's summed mask and its gradient would take 128 GiB
+        ),
+        (Growth("power of N in attnkit's peak", 2.1),),
+        kind="memory",
+    ),
+    Suite(
+        "masks",
+        "A T5-style bias with its gradient, and a key-padding mask that hides nothing",
+        tuple(_masks()),
+        (
+            Ratio("bias / SDPA", MASKED_SDPA, 2.0, topic="bias"),
+            Ratio("padding / plain", ("plain",), 0.9, topic="padding"),
+        ),
+    ),
+)
+SUITES = {suite.name: suite for suite in _SUITES}
+
+
+def select(
+    names: Sequence[str], entrants: Sequence[str] = (), patterns: Sequence[str] = (), any_machine: bool = False
+) -> list[Suite]:
+    """The named suites, cut down to `entrants`, and to the cases whose label has every word of some pattern."""
+    has_gpu = any_machine or torch.cuda.is_available()
+    chosen: dict[str, Suite] = {}
+    for name in names or (("forward", "backward") if has_gpu else ("cpu",)):
+        if name == "all":
+            chosen |= {suite.name: suite for suite in SUITES.values() if has_gpu or suite.device == "cpu"}
+        elif name not in SUITES:
+            raise ValueError(f"there is no suite {name!r}; choose from all, {', '.join(SUITES)}")
+        elif SUITES[name].device == "cuda" and not has_gpu:
+            raise ValueError(f"the suite {name!r} needs a GPU, and PyTorch finds none")
+        else:
+            chosen[name] = SUITES[name]
+
+    known = dict.fromkeys(x.name for suite in chosen.values() for case in suite.cases for x in case.entrants)
+    if unknown := [name for name in entrants if name not in known]:
+        raise ValueError(f"these suites have no entrant {unknown[0]!r}; choose from {', '.join(known)}")
+    for pattern in patterns:
+        if not any(_matches(case, pattern) for suite in chosen.values() for case in suite.cases):
+            example = next(iter(chosen.values())).cases[0].label
+            raise ValueError(f"no case matches {pattern!r}; a case is named like {example!r}")
+
+    suites = []
+    for suite in chosen.values():
+        cases = [case for case in suite.cases if not patterns or any(_matches(case, p) for p in patterns)]
+        cases = [case.among([x for x in case.entrants if not entrants or x.name in entrants]) for case in cases]
+        if entered := tuple(case for case in cases if case.entrants):
+            suites.append(replace(suite, cases=entered))
+    if not suites:
+        raise ValueError(f"none of {', '.join(entrants)} is entered in a case that matches {list(patterns)}")
+    return suites
+
+
+def _matches(case: Case, pattern: str) -> bool:
+    """Whole words, so that "4k" does not find 64k, nor "fwd" fwd+bwd. The "4k" of "16x4k" counts as a word."""
+    words = f"{case.label} {case.topic}".lower().split()
+    return set(pattern.lower().split()) <= {*words, words[0].rpartition("x")[2]}

@@ -1,0 +1,286 @@
+"""What is computed: each workload makes its inputs, counts its work, and gives a part of its exact result."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from attnkit.tools.exact import exact_attention
+
+Inputs = dict[str, Tensor]
+
+ALL = slice(None)
+LAST = slice(-1, None)
+MOST_SCORES = 2**30  # of one head; past this, only some rows are checked
+
+
+class Expected(NamedTuple):
+    """`result[part]` should equal `value`."""
+
+    part: tuple[Any, ...]
+    value: Tensor
+
+
+class Workload(Protocol):
+    """A frozen dataclass, so that it can be sent to another process."""
+
+    unit: ClassVar[str]  # of `work` a second
+
+    @property
+    def dropout_p(self) -> float: ...
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def variant(self) -> str:
+        """Equal for workloads that differ only in size, which most libraries serve with the same kernels."""
+
+    def work(self, phase: str) -> float:
+        """TFLOP, or TB moved."""
+
+    def inputs(self, draw: "Draw") -> Inputs:
+        """Every tensor of the call, and `dout`. Those that training would differentiate come from `draw.leaf`."""
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """Parts of `out` and of the gradients (`dq`, ...) in fp64, without dropout."""
+
+
+class Draw:
+    """Random tensors from a generator of their own, so that every entrant and every run sees the same."""
+
+    def __init__(self, device: torch.device, gradients: bool, seed: int = 0) -> None:
+        self.device = device
+        self.gradients = gradients
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self.generator)
+
+    def chance(self, *shape: int, p: float) -> Tensor:
+        return torch.rand(shape, device=self.device, generator=self.generator) < p
+
+    def leaf(self, x: Tensor) -> Tensor:
+        return x.requires_grad_(self.gradients)
+
+
+def _attention_tflop(scores: float, head_size: int, phase: str) -> float:
+    """Two matrix products forward and five backward, each of 2 * D operations a score."""
+    return {"forward": 2, "backward": 5, "both": 7}[phase] * 2 * head_size * scores / 1e12
+
+
+def _short(length: int) -> str:
+    return f"{length // 1024}k" if length % 1024 == 0 else str(length)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Self-attention over q (B, S, H, D), or over (total, H, D) when `packed` gives the sequences' lengths."""
+
+    unit: ClassVar[str] = "TFLOP/s"
+
+    batch: int
+    length: int  # the longest, if packed
+    heads: int
+    head_size: int
+    causal: bool = False
+    group: int = 1  # query heads to a key head
+    packed: tuple[int, ...] = ()
+    window: int | None = None  # keys before the query; goes with `causal`
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    alibi: bool = False
+    sinks: bool = False
+    bias: bool = False  # (1, H, S, S), with its gradient
+    padding_mask: bool = False  # (B, 1, 1, S), hiding nothing
+    dtype: torch.dtype = torch.bfloat16
+    heads_first: bool = False  # stored as (B, H, S, D)
+
+    @property
+    def label(self) -> str:
+        size = f"{self.batch}x~{_short(sum(self.packed) // self.batch)}" if self.packed else ""
+        return f"{size or f'{self.batch}x{_short(self.length)}'} H{self.heads} {self.variant}"
+
+    @property
+    def variant(self) -> str:
+        words = {
+            f"D{self.head_size}": True,
+            "causal" if self.causal else "full": True,
+            "packed": self.packed,
+            f"gqa{self.group}": self.group > 1,
+            f"window{self.window}": self.window is not None,
+            "softcap": self.softcap,
+            "dropout": self.dropout_p,
+            "alibi": self.alibi,
+            "sinks": self.sinks,
+            "bias": self.bias,
+            "padding": self.padding_mask,
+            str(self.dtype).removeprefix("torch."): self.dtype != torch.bfloat16,
+        }
+        return " ".join(word for word, present in words.items() if present)
+
+    def work(self, phase: str) -> float:
+        def scores(length: int) -> float:
+            if not self.causal:
+                return length**2
+            too_far_back = 0 if self.window is None else max(0, length - self.window)
+            return (length**2 - too_far_back**2) / 2
+
+        total = sum(map(scores, self.packed or [self.length] * self.batch))
+        return _attention_tflop(self.heads * total, self.head_size, phase)
+
+    def inputs(self, draw: Draw) -> Inputs:
+        def tokens(heads: int) -> Tensor:
+            if self.packed:
+                return draw.normal(sum(self.packed), heads, self.head_size, dtype=self.dtype)
+            if self.heads_first:
+                return draw.normal(self.batch, heads, self.length, self.head_size, dtype=self.dtype).transpose(1, 2)
+            return draw.normal(self.batch, self.length, heads, self.head_size, dtype=self.dtype)
+
+        key_heads = self.heads // self.group
+        made = {name: draw.leaf(tokens(n)) for name, n in (("q", self.heads), ("k", key_heads), ("v", key_heads))}
+        made["dout"] = tokens(self.heads)
+        if self.packed:
+            made["cu_seqlens_q"] = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=draw.device)
+        if self.alibi:
+            made["alibi_slopes"] = 2 ** (-8 * torch.arange(1, self.heads + 1, device=draw.device) / self.heads)
+        if self.sinks:  # about as heavy as all the keys together, so that a kernel which ignored them would be wrong
+            made["sinks"] = draw.leaf(draw.normal(self.heads, dtype=self.dtype) + math.log(self.length))
+        if self.bias:
+            made["bias"] = draw.leaf(draw.normal(1, self.heads, self.length, self.length, dtype=self.dtype))
+        if self.padding_mask:
+            made["mask"] = torch.ones(self.batch, 1, 1, self.length, dtype=torch.bool, device=draw.device)
+        return made
+
+    def options(self, inputs: Inputs) -> dict[str, Any]:
+        """The keywords of `attnkit.attention`."""
+        options: dict[str, Any] = {name: x for name, x in inputs.items() if name not in ("q", "k", "v", "dout")}
+        options["causal"] = self.causal
+        if self.packed:
+            options |= {"layout": "thd", "max_seqlen_q": self.length, "max_seqlen_k": self.length}
+        if self.window is not None:
+            options["window"] = (self.window, 0)
+        if self.softcap:
+            options["softcap"] = self.softcap
+        if self.dropout_p:
+            options["dropout_p"] = self.dropout_p
+        return options
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last key head with its query heads, in every sequence."""
+        group = slice(-self.group, None)
+        rows = ALL if self.batch * self.length**2 <= MOST_SCORES or self.packed else slice(-256, None)
+        of_queries, of_keys = (..., rows, group, ALL), (..., LAST, ALL)
+        q, dout = inputs["q"][of_queries], inputs["dout"][of_queries]
+        k, v = inputs["k"][of_keys], inputs["v"][of_keys]
+
+        options = self.options(inputs)
+        terms: dict[str, Any] = {
+            name: options[name] for name in ("causal", "window", "softcap", "mask") if name in options
+        }
+        terms |= {name: inputs[name].detach()[group] for name in ("alibi_slopes", "sinks") if name in inputs}
+        if self.bias:
+            terms["bias"] = inputs["bias"][:, group, rows]
+
+        if self.packed:
+            sequences = zip(*(x[None].split(list(self.packed), dim=1) for x in (q, k, v, dout)), strict=True)
+            parts = [exact_attention(q, k, v, dout if gradients else None, **terms) for q, k, v, dout in sequences]
+            exact = {name: torch.cat([part[name][0] for part in parts]) for name in parts[0]}
+        else:
+            exact = exact_attention(q, k, v, dout if gradients else None, **terms)
+
+        indices: dict[str, tuple[Any, ...]] = {"out": of_queries, "dq": of_queries, "dbias": (ALL, group, rows)}
+        if rows == ALL:  # these sum over every query
+            indices |= {"dk": of_keys, "dv": of_keys}
+        return {name: Expected(index, exact[name]) for name, index in indices.items() if name in exact}
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """q (1, N, H, N, D), a pair bias (1, 1, H, N, N) with its gradient, and a key mask (1, N, 1, 1, N)."""
+
+    unit: ClassVar[str] = "TFLOP/s"
+
+    size: int
+    heads: int = 4
+    head_size: int = 32
+    dtype: torch.dtype = torch.bfloat16
+    dropout_p: ClassVar[float] = 0.0
+
+    @property
+    def label(self) -> str:
+        return f"N{self.size} H{self.heads} D{self.head_size}"
+
+    @property
+    def variant(self) -> str:
+        return f"triangle D{self.head_size} {self.dtype}"
+
+    def work(self, phase: str) -> float:
+        return _attention_tflop(self.heads * self.size**3, self.head_size, phase)
+
+    def inputs(self, draw: Draw) -> Inputs:
+        n = self.size
+        shape = (1, n, self.heads, n, self.head_size)
+        return {name: draw.leaf(draw.normal(*shape, dtype=self.dtype)) for name in "qkv"} | {
+            "bias": draw.leaf(draw.normal(1, 1, self.heads, n, n, dtype=self.dtype)),
+            "mask": draw.chance(1, n, 1, 1, n, p=0.9),
+            "dout": draw.normal(*shape, dtype=self.dtype),
+        }
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last head. No row is wholly hidden, so replacing a score with -1e9 is the same as dropping it."""
+        entries = ALL if self.size**3 <= MOST_SCORES else slice(-8, None)
+        index = (0, entries, LAST)
+        q, k, v, dout = (inputs[name][index].transpose(1, 2) for name in ("q", "k", "v", "dout"))
+        terms = {"bias": inputs["bias"][0, :, LAST], "mask": inputs["mask"][0, entries]}
+        exact = exact_attention(q, k, v, dout if gradients else None, **terms)
+        dbias = exact.pop("dbias", None)
+        expected = {name: Expected(index, x.transpose(1, 2)) for name, x in exact.items()}
+        if dbias is not None and entries == ALL:
+            expected["dbias"] = Expected(index, dbias)
+        return expected
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """dropout(softmax(x + mask + bias)) for x (B, G, H, Q, K), mask (B, G, 1, 1, K) and bias (1, 1, H, Q, K)."""
+
+    unit: ClassVar[str] = "TB/s"
+
+    shape: tuple[int, int, int, int, int]
+    dropout_p: float = 0.0
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def label(self) -> str:
+        return "x".join(map(str, self.shape)) + (" dropout" if self.dropout_p else "")
+
+    @property
+    def variant(self) -> str:
+        return f"softmax {self.shape[-1]} {self.dropout_p} {self.dtype}"
+
+    def work(self, phase: str) -> float:
+        """The least that must move: x in and y out; then y and dy in, and dx out."""
+        return {"forward": 2, "backward": 3, "both": 5}[phase] * math.prod(self.shape) * self.dtype.itemsize / 1e12
+
+    def inputs(self, draw: Draw) -> Inputs:
+        batch, groups, heads, queries, keys = self.shape
+        return {
+            "x": draw.leaf(draw.normal(*self.shape, dtype=self.dtype) / 2),
+            "bias": draw.leaf(draw.normal(1, 1, heads, queries, keys, dtype=self.dtype) / 2),
+            "mask": draw.chance(batch, groups, 1, 1, keys, p=0.2).to(self.dtype) * -3e4,
+            "dout": draw.normal(*self.shape, dtype=self.dtype),
+        }
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last head."""
+        index = (ALL, ALL, LAST)
+        x, bias = (inputs[name][index].detach().double().requires_grad_() for name in ("x", "bias"))
+        out = (x + inputs["mask"] + bias).softmax(dim=-1)
+        exact = {"out": out.detach()}
+        if gradients:
+            exact["dx"], exact["dbias"] = torch.autograd.grad(out, (x, bias), inputs["dout"][index].double())
+        return {name: Expected(index, value) for name, value in exact.items()}

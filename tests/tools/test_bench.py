@@ -1,0 +1,167 @@
+"""Choosing cases, surviving lost processes, summaries, and saved results."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from tools import rogues
+from typer.testing import CliRunner
+
+from attnkit.tools import cli, files
+from attnkit.tools.bench import entrants
+from attnkit.tools.bench.cases import Case, Result
+from attnkit.tools.bench.goals import Ceiling, Growth, Ratio
+from attnkit.tools.bench.report import Report
+from attnkit.tools.bench.runner import compile_tasks
+from attnkit.tools.bench.suites import SUITES, Suite, select
+from attnkit.tools.bench.worker import Lost, Worker
+from attnkit.tools.bench.workloads import Attention, Triangle
+
+SMALL = Attention(1, 64, 2, 16, dtype=torch.float32)
+
+
+def bench(*args):
+    return CliRunner().invoke(cli.app, ["bench", *map(str, args)])
+
+
+def test_a_run_outlives_its_entrants_and_can_be_shown_again(monkeypatch, tmp_path):
+    racing = (rogues.DIES, entrants.ATTNKIT, entrants.SDPA, rogues.RAISES, rogues.WRONG)
+    cases = tuple(Case(replace(SMALL, length=length), "both", racing) for length in (64, 80))
+    suite = Suite("tiny", "Tiny", cases, (Ratio("ours / SDPA", ("sdpa",), 1e-6),), device="cpu", budget=1e-3)
+    monkeypatch.setitem(SUITES, "tiny", suite)
+    saved = tmp_path / "run.json"
+
+    run = bench("tiny", "--output", saved)
+    assert run.exit_code == 0, run.output  # only peers misbehaved
+    assert "attnkit on cpu" in run.output and "target >= 1e-06 met" in run.output
+    report = Report.load(saved)
+    results = report.suites[0].results
+    assert [result.status for result in results] == ["failed", "ok", "ok", "cannot run", "wrong"] * 2
+    assert "exit code 7" in results[0].note and results[5].note.startswith("not run")
+    assert report.libraries["torch"] == torch.__version__
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+    shown = bench("--load", saved, "--plot", tmp_path / "again.svg")
+    assert shown.output.splitlines()[:-1] == run.output.splitlines()[:-1]
+
+    results[1].status = "wrong"
+    report.save(saved)
+    assert bench("--load", saved).exit_code == 1
+
+
+def test_a_hung_process_is_ended():
+    with Worker(timeout=120) as worker:
+        worker.call(rogues.process_id)
+        worker.timeout = 1
+        with pytest.raises(Lost, match="no answer in 1 s") as lost:
+            worker.call(rogues.hang)
+    assert lost.value.during == "sleeper"
+
+
+def measured(workload, field, **figures):
+    case = Case(workload, "forward", tuple(replace(entrants.SDPA, name=name) for name in figures))
+    status = {name: "ok" if value is not None else "failed" for name, value in figures.items()}
+    return case, [Result(case.label, name, False, status[name], **{field: value}) for name, value in figures.items()]
+
+
+def test_a_ratio_is_against_the_fastest_rival_that_ran():
+    first = measured(SMALL, "rate", attnkit=8.0, a=1.0, b=2.0)
+    second = measured(replace(SMALL, length=9), "rate", attnkit=1.0, a=1.0, b=None)
+    finding = Ratio("x", ("a", "b"), 1.5).judge([first, second])
+    assert (finding.value, finding.worst, finding.worst_case) == (pytest.approx(2), 1, second[0].label)
+    assert finding.met is True
+    assert Ratio("x", ("a", "b"), 2.5).judge([first, second]).met is False
+    assert Ratio("x", ("absent",), 1).judge([first]) is None
+
+
+def test_a_target_is_not_met_by_leaving_out_the_case_that_failed():
+    cases = [measured(SMALL, "rate", attnkit=8.0, a=1.0), measured(replace(SMALL, length=9), "rate", attnkit=None, a=1)]
+    finding = Ratio("x", ("a",), 1.0).judge(cases)
+    assert (finding.cases, finding.of, finding.met) == (1, 2, None)
+
+
+def test_memory_and_ceilings_hold_for_every_case():
+    cases = [measured(replace(SMALL, length=n), "peak_bytes", attnkit=peak, a=100) for n, peak in ((8, 50), (9, 120))]
+    finding = Ratio("x", ("a",), 1.1, memory="peak_bytes").judge(cases)
+    assert (finding.worst, finding.met) == (1.2, False)
+    assert [Ceiling("x", "peak_bytes", limit).judge(cases).met for limit in (119, 120)] == [False, True]
+
+
+@pytest.mark.parametrize("power, met", [(2, True), (3, False)])
+def test_growth_finds_the_power(power, met):
+    finding = Growth("x", 2.1).judge([measured(Triangle(n), "peak_bytes", attnkit=5 * n**power) for n in (8, 16, 64)])
+    assert (finding.value, finding.met) == (pytest.approx(power), met)
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=list(SUITES))
+def test_labels_are_distinct_and_every_goal_has_cases(suite):
+    assert len({case.label for case in suite.cases}) == len(suite.cases)
+    failed = [(case, [replace(Result.of(case, x), status="failed") for x in case.entrants]) for case in suite.cases]
+    assert all(goal.judge(failed).of > 0 for goal in suite.goals)
+
+
+def test_selection_by_entrant_and_whole_words():
+    forward, backward = select(["forward", "backward"], ["cudnn"], ["d128 causal 4k"], any_machine=True)
+    assert [case.label for case in forward.cases + backward.cases] == [
+        "4x4k H16 D128 causal fwd",
+        "4x4k H16 D128 causal bwd",
+    ]
+    assert forward.cases[0].entrants == (entrants.CUDNN,)
+
+
+def test_compiling_ahead_is_by_variant_or_by_shape():
+    tasks = compile_tasks(select(["forward"], ["attnkit", "flex", "fa2"], any_machine=True))
+    sizes = sorted((task[0].entrants[0].name, len(task)) for task in tasks)
+    assert sizes == [("attnkit", 3)] * 4 + [("flex", 1)] * 12
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        (["cpus"], "no suite 'cpus'"),
+        (["cpu", "--entrants", "attnkit,fa5"], "no entrant 'fa5'"),
+        (["cpu", "--case", "D999"], "no case matches 'D999'"),
+        (["cpu", "--time-scale", "0"], "--time-scale must be above 0"),
+        (["cpu", "--timeout", "nan"], "--timeout must be above 0"),
+        (["cpu", "--output", "absent/run.json"], "does not exist"),
+        (["cpu", "--output", "."], "is a folder"),
+        (["cpu", "--output", "run.png"], "would overwrite"),
+        (["cpu", "--plot", "run.doc"], "must end in"),
+        (["cpu", "--load", "run.json"], "takes no suites"),
+        (["--load", "run.json"], "cannot read run.json"),
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_refused_before_any_work(monkeypatch, tmp_path, args, message):
+    monkeypatch.chdir(tmp_path)
+    run = bench(*args)
+    assert run.exit_code == 2 and message in run.output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ([], "not written by attnkit bench"),
+        ({"format": "attnkit-bench", "version": 99}, "format version 99"),
+        ({"format": "attnkit-bench", "version": 1, "suites": [{}]}, "damaged"),
+    ],
+    ids=str,
+)
+def test_a_foreign_file_is_refused(tmp_path, content, message):
+    (tmp_path / "run.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=message):
+        Report.load(tmp_path / "run.json")
+
+
+def test_a_failed_write_keeps_the_old_file(monkeypatch, tmp_path):
+    def full_disk(path, content):
+        path.write_text("half")
+        raise OSError("no space left")
+
+    (tmp_path / "run.json").write_text("old")
+    monkeypatch.setattr(type(tmp_path), "write_bytes", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        files.write_json(tmp_path / "run.json", {})
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
