@@ -1,5 +1,7 @@
 """attention_backward: the gradients from a given output and LSE."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from support.compare import (
@@ -60,7 +62,7 @@ def test_shards_of_keys_given_the_merged_result(backend):
         dout, cuts = random_dout(q, v), [0, shape.keys // 3, shape.keys - 5, shape.keys]
         shards = [
             (k[:, a:b], v[:, a:b], {"causal": True, "q_offset": shape.keys - shape.queries - a, "out_dtype": float32})
-            for a, b in zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
+            for a, b in pairwise(cuts)
         ]
         parts = [attnkit.attention(q, keys, values, return_lse=True, **options) for keys, values, options in shards]
         out, lse = attnkit.merge(*zip(*parts, strict=True), out_dtype=float16)

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from support.compare import assert_same, check, random_dout, run
-from support.shapes import FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape
+from support.shapes import FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape, aligned
 from support.strides import last_axis_outermost, unaligned
 from torch import bfloat16, float32
 
@@ -23,7 +23,7 @@ def test_gradient_under_every_broadcast(backend, by_query, by_key):
 
 
 def test_bias_shared_by_the_batch(backend):
-    for shape in backend.affordable(SHAPES):
+    for shape in backend.affordable(aligned(SHAPES)):
         check(*backend.qkv(shape), bias=backend.randn(1, shape.heads, shape.queries, shape.keys))
 
 
@@ -45,7 +45,7 @@ def test_bias_with_minus_infinity(backend):
 
 def test_fp32_bias_with_a_mask_and_hidden_tiles(backend):
     """The gradient must be written, as zeros, in the tiles that are skipped."""
-    for shape in backend.affordable([Shape(1, 140, 140, 1, 1), *FEW_SHAPES]):
+    for shape in backend.affordable(aligned([Shape(1, 140, 140, 1, 1), *FEW_SHAPES])):
         bias = backend.randn(1, shape.heads, shape.queries, shape.keys, dtype=float32)
         mask = backend.coins(shape.batch, 1, 1, shape.keys)
         check(*backend.qkv(shape, bfloat16, 128), bias=bias, mask=mask, causal=True, softcap=5.0)

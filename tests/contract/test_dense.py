@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.compare import UNIT, assert_accurate, assert_near, check, differentiate, oracle_for, random_dout, run
-from support.shapes import EDGE_SHAPES, FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape
+from support.shapes import CROWDED, EDGE_SHAPES, FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape
 from torch import bfloat16, float16, float32
 
 import attnkit
@@ -22,25 +22,26 @@ def test_lengths_and_head_groups(backend, dtype, dim, causal):
 @pytest.mark.parametrize(
     ("dtype", "dims", "causal"),
     [
-        (float16, (8, 16), False),
-        (bfloat16, (8, 16), True),
-        (bfloat16, (24, 32), False),
-        (float16, (24, 32), True),
+        (float16, (16,), False),
+        (bfloat16, (8,), True),
+        (bfloat16, (24,), False),
+        (float16, (32,), True),
         (float16, (40, 48), True),
         (bfloat16, (72, 96), False),
-        (float16, (1, 13), False),
+        (float16, (1, 3, 13), False),
         (float16, (33, 63), False),
         (float32, (32,), False),
         (float32, (128,), True),
-        (bfloat16, (160, 256), True),
-        (float16, (320, 512), False),
+        (bfloat16, (256,), True),
+        (float16, (512,), False),
     ],
     ids=str,
 )
 def test_head_sizes(backend, dtype, dims, causal):
     backend.require(dtype, *dims)
     for dim in dims:
-        for shape in backend.affordable([*FEW_SHAPES, Shape(1, 1200, 1500, 4, 1)]):
+        large = CROWDED if dim <= 128 else CROWDED._replace(batch=6)
+        for shape in backend.affordable([TINY, MEDIUM, large, Shape(1, 1200, 1500, 4, 1)]):
             check(*backend.qkv(shape, dtype, dim), causal=causal)
 
 

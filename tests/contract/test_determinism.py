@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.compare import assert_same, check, describe, random_dout, run
-from support.shapes import FEW_PACKINGS, FEW_SHAPES, LONG
+from support.shapes import FEW_PACKINGS, FEW_SHAPES, LONG, aligned
 from torch import bfloat16, float16, float32
 
 import attnkit
@@ -34,7 +34,7 @@ def test_packed_with_a_window(backend):
 
 
 def test_gradients_of_a_shared_bias_and_sinks(backend):
-    for shape in backend.affordable(SHAPES):
+    for shape in backend.affordable(aligned(SHAPES)):
         mask = backend.coins(shape.batch, 1, 1, shape.keys)
         mask[::2, ..., shape.keys // 4 : shape.keys * 3 // 4] = False
         bias = backend.randn(1, 1, shape.queries, shape.keys, dtype=float32)

@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 import torch
 from support.compare import check
-from support.shapes import FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape
-from support.strides import last_axis_outermost, odd_pitch
+from support.shapes import FEW_SHAPES, MEDIUM, SHAPES, TINY, Shape, aligned
+from support.strides import aligned_pitch, last_axis_outermost, unaligned
 from torch import bfloat16, float16, float32
 
 
@@ -34,7 +34,7 @@ def additive(keep, hidden, dtype):
 
 
 def test_bool_mask(backend):
-    for shape in backend.affordable(SHAPES):
+    for shape in backend.affordable(aligned(SHAPES)):
         mask = backend.coins(shape.batch, shape.heads, shape.queries, shape.keys)
         mask[:, :, 1::5] = False
         mask[:, :, ::2, : shape.keys // 2] = False  # these rows meet their first key late
@@ -42,7 +42,7 @@ def test_bool_mask(backend):
 
 
 def test_bool_mask_under_every_broadcast(backend):
-    shape = backend.affordable([TINY, MEDIUM])[-1]
+    shape = backend.affordable([TINY, Shape(2, 140, 200, 2, 1)])[-1]
     q, k, v = backend.qkv(shape)
     full = (shape.batch, shape.heads, shape.queries, shape.keys)
     sizes = [*product(*((size, 1) for size in full)), full[1:], full[2:], full[3:], ()]
@@ -52,10 +52,12 @@ def test_bool_mask_under_every_broadcast(backend):
     check(q, k, v, mask=last_axis_outermost(backend.coins(*full)))
 
 
-@pytest.mark.parametrize(("dtype", "dim", "causal"), [(bfloat16, 128, False), (float16, 32, True)], ids=str)
-def test_key_padding_mask(backend, dtype, dim, causal):
+@pytest.mark.parametrize(
+    ("dtype", "dim", "causal", "store"), [(bfloat16, 128, False, aligned_pitch), (float16, 32, True, unaligned)]
+)
+def test_key_padding_mask(backend, dtype, dim, causal, store):
     for shape in backend.affordable([Shape(4, 9, 150, 1, 1), Shape(6, 130, 700, 2, 1), *SHAPES[2:]]):
-        check(*backend.qkv(shape, dtype, dim), mask=key_padding(backend, shape.batch, shape.keys), causal=causal)
+        check(*backend.qkv(shape, dtype, dim), mask=store(key_padding(backend, shape.batch, shape.keys)), causal=causal)
 
 
 def test_additive_mask_with_minus_infinity(backend):
@@ -64,11 +66,11 @@ def test_additive_mask_with_minus_infinity(backend):
         mask = backend.randn(*size).masked_fill(~backend.coins(*size), -torch.inf)
         mask[:, :, 2] = -torch.inf
         mask[:, :, ::2, : shape.keys // 2] = -torch.inf
-        check(*backend.qkv(shape), mask=odd_pitch(mask), lse_gradient=True)
+        check(*backend.qkv(shape), mask=unaligned(mask), lse_gradient=True)
 
 
 def test_additive_key_padding_mask(backend):
-    for shape in backend.affordable([Shape(4, 9, 150, 1, 1), Shape(6, 130, 700, 2, 1), FEW_SHAPES[-1]]):
+    for shape in backend.affordable(aligned([Shape(4, 9, 150, 1, 1), Shape(6, 130, 700, 2, 1), FEW_SHAPES[-1]])):
         keep = key_padding(backend, shape.batch, shape.keys)
         inputs = backend.qkv(shape, bfloat16, 32)
         check(*inputs, mask=additive(keep, -torch.inf, float32))
@@ -88,5 +90,5 @@ def test_finite_masks_are_numbers(backend, dtype, dim, mask_dtype):
         keep = backend.coins(shape.batch, 1, shape.queries, shape.keys)
         keep[:, :, ::3] = False
         keep[:, :, 1::3, :128] = False
-        mask = odd_pitch(additive(keep, value, mask_dtype))
+        mask = unaligned(additive(keep, value, mask_dtype))
         check(*backend.qkv(shape, dtype, dim), mask=mask, exact_dtype=float32 if value <= -1e9 else torch.float64)

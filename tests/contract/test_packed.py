@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.compare import assert_same, check, random_dout, run
 from support.shapes import FEW_PACKINGS, MEDIUM_PACKING, PACKINGS, SMALL_PACKING, Packing
-from support.strides import every_other, padded
+from support.strides import every_other, padded, unaligned
 from torch import bfloat16, float16
 
 VARIANTS = pytest.mark.parametrize(("dtype", "dim", "causal"), [(float16, 64, False), (bfloat16, 128, True)], ids=str)
@@ -65,7 +65,7 @@ def test_length_hints_change_nothing(backend):
     (q, k, v), options = backend.packed(packing)
     dout = random_dout(q, v)
     want = run(q, k, v, dout, **options)
-    for hints in (packing.max_seqlens, {"max_seqlen_q": 1000, "max_seqlen_k": 700}):
+    for hints in (packing.max_seqlens, {"max_seqlen_q": 1000, "max_seqlen_k": 2}, {"max_seqlen_q": 1}):
         assert_same(run(q, k, v, dout, **options, **hints), want, hints)
 
 
@@ -92,8 +92,8 @@ def test_every_option_at_once(backend):
             **packing.max_seqlens,
             causal=True,
             window=(keys // 2, None),
-            mask=backend.coins(count, 1, queries, keys),
-            bias=backend.randn(1, packing.heads, queries, keys),
+            mask=unaligned(backend.coins(count, 1, queries, keys)),
+            bias=unaligned(backend.randn(1, packing.heads, queries, keys)),
             alibi_slopes=backend.slopes(count, packing.heads),
             softcap=6.0,
             sinks=backend.randn(packing.heads, dtype=torch.float32),

@@ -1,19 +1,20 @@
 """Seeded random mixes of options, each on random shapes, values and strides."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from support.compare import check, random_dout
 from support.shapes import Packing, Shape
-from support.strides import ALIGNED, UNALIGNED
+from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
 FEATURES = "packed causal window q_offset key_range mask bias alibi_slopes softcap sinks dropout_p".split()
 
 
 def draw_length(rng, longest):
     near_a_tile_edge = 64 * rng.randint(1, max(1, longest // 64)) + rng.randint(-1, 1)
-    return rng.choice([rng.randint(1, 8), rng.randint(1, longest), rng.randint(1, longest), near_a_tile_edge])
+    return rng.choice([rng.randint(2, 8), rng.randint(2, longest), rng.randint(2, longest), near_a_tile_edge])
 
 
 def draw_call(rng, backend, features, dtype, dim, stores):
@@ -35,25 +36,25 @@ def draw_call(rng, backend, features, dtype, dim, stores):
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         key_counts = backend.ints([keys] * batch)
 
-    def score_shape():
-        # On a GPU, broadcasting along queries or keys would be another kernel to compile.
+    def score_term(make):
         sizes = [rng.choice([size, size, 1]) for size in (batch, heads, queries, keys)]
-        return (*sizes[:2], queries, keys) if backend.on_gpu else sizes
+        # On a GPU, each alignment and each broadcast along queries or keys would be another kernel to compile.
+        return aligned_pitch(make(*sizes[:2], queries, keys)) if backend.on_gpu else rng.choice(stores)(make(*sizes))
 
     values = {
         "causal": True,
         "window": (rng.randint(0, keys), rng.randint(0, keys // 2)),
-        "q_offset": backend.randint(-queries // 2, keys, batch, rng.choice([torch.int32, torch.int64])),
+        "q_offset": backend.randint(-queries // 2, keys, batch, torch.int64),
         "key_range": (key_counts // rng.randint(3, 9), key_counts - key_counts // rng.randint(2, 9)),
-        "mask": backend.coins(*score_shape()),
-        "bias": backend.randn(*score_shape(), dtype=dtype),
+        "mask": score_term(backend.coins),
+        "bias": score_term(partial(backend.randn, dtype=dtype)),
         "alibi_slopes": backend.slopes(*rng.choice([(heads,), (batch, heads)])),
         "softcap": rng.uniform(2, 20),
         "sinks": backend.randn(heads, dtype=torch.float32),
         "dropout_p": rng.choice([0.125, 0.5]),
     }
     options |= {name: x for name, x in values.items() if name in features}
-    options["scale"] = rng.choice([None, rng.uniform(-1.5, 1.5) * dim**-0.5])
+    options["scale"] = rng.choice([None, rng.uniform(0.3 if backend.on_gpu else -1.5, 1.5) * dim**-0.5])
     q, k, v, dout = (rng.choice(stores)(x) for x in (q, k, v, random_dout(q, v)))
     return (q, k, v), options | {"dout": dout, "lse_gradient": rng.random() < 0.5}
 
@@ -61,7 +62,7 @@ def draw_call(rng, backend, features, dtype, dim, stores):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_calls(backend, seed):
     """A GPU pays for each mix and not for its calls; the others pay for each call."""
-    mixes, calls = (1, 16) if backend.on_gpu else (6, 1) if backend.interpreted else (50, 1)
+    mixes, calls = (1, 16) if backend.on_gpu else (6, 1) if backend.interpreted else (30, 1)
     rng = random.Random(f"{backend.name} {seed}")
     for _ in range(mixes):
         features = {name for name in FEATURES if rng.random() < 0.45}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.compare import assert_same, check, random_dout, run
 from support.shapes import MEDIUM, MEDIUM_PACKING, Packing, Shape
+from support.strides import aligned_pitch
 
 import attnkit
 
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.gpu
 def calls(backend):
     """Arguments of `run` that between them take every kind of tensor option."""
     packed, packing = backend.packed(MEDIUM_PACKING)
-    lengths = backend.randint(200, MEDIUM.keys, MEDIUM.batch, torch.int64)
+    lengths = backend.randint(200, MEDIUM.keys, MEDIUM.batch)
+    padding = aligned_pitch(backend.coins(MEDIUM.batch, 1, 1, MEDIUM.keys))
     rng_state = backend.ints([1, 0], torch.int64)
     for (q, k, v), options in [
         (backend.qkv(MEDIUM), {"causal": True, "sinks": backend.randn(MEDIUM.heads, dtype=torch.float32)}),
@@ -21,7 +23,7 @@ def calls(backend):
         (backend.qkv(MEDIUM), {"alibi_slopes": backend.slopes(MEDIUM.heads)}),
         (backend.qkv(MEDIUM), {"bias": backend.randn(1, MEDIUM.heads, MEDIUM.queries, MEDIUM.keys)}),
         (backend.qkv(MEDIUM), {"dropout_p": 0.2, "rng_state": rng_state}),
-        (backend.qkv(MEDIUM, torch.bfloat16, 128), {"mask": backend.coins(MEDIUM.batch, 1, 1, MEDIUM.keys)}),
+        (backend.qkv(MEDIUM, torch.bfloat16, 128), {"mask": padding}),
         (backend.qkv(MEDIUM, torch.bfloat16, 128), {"window": (99, 0), "q_offset": lengths - MEDIUM.queries}),
         (packed, packing),
     ]:

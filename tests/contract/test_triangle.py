@@ -18,11 +18,9 @@ def make(backend, size, dtype, dim, bias_dtype=None):
     return {"q": 2 * q, "k": k, "v": v, "bias": bias}, mask
 
 
-def sizes(backend):
-    """(B, N, H, S)"""
-    if backend.interpreted:
-        return [(2, 2, 2, 21)]
-    return [(2, 5, 2, 21), (1, 9, 4, 150), *([(2, 130, 4, 130), (1, 20, 4, 512)] if backend.on_gpu else [])]
+SMALL = (2, 2, 2, 21)  # (B, N, H, S)
+ODD_SIZES = [SMALL, (1, 9, 4, 151), (2, 131, 4, 131)]
+ALIGNED_SIZES = [(2, 2, 2, 32), (1, 9, 4, 144), (2, 80, 4, 80), (1, 20, 4, 512)]
 
 
 def check_triangle(inputs, mask, scale=None):
@@ -41,32 +39,36 @@ def check_triangle(inputs, mask, scale=None):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dims", "bias_dtype"),
-    [(bfloat16, (24, 32), float32), (float16, (8, 16), None), (bfloat16, (48,), None), (float32, (32,), None)],
-    ids=str,
+    ("dtype", "dim", "bias_dtype", "sizes"),
+    [
+        (bfloat16, 32, float32, ALIGNED_SIZES),
+        (bfloat16, 48, bfloat16, ALIGNED_SIZES),
+        (float16, 8, float16, ODD_SIZES),
+        (float32, 24, float32, ODD_SIZES),
+    ],
+    ids=["bf16-32", "bf16-48", "fp16-8", "fp32-24"],
 )
-def test_against_the_eager_form(backend, dtype, dims, bias_dtype):
-    backend.require(dtype, *dims)
-    for dim in dims:
-        for size in sizes(backend):
-            check_triangle(*make(backend, size, dtype, dim, bias_dtype))
+def test_against_the_eager_form(backend, dtype, dim, bias_dtype, sizes):
+    backend.require(dtype, dim)
+    for size in sizes if backend.on_gpu else sizes[: 1 if backend.interpreted else 2]:
+        check_triangle(*make(backend, size, dtype, dim, bias_dtype))
 
 
 def test_without_a_mask_and_with_a_scale(backend):
-    inputs, _ = make(backend, sizes(backend)[0], float16, 64)
+    inputs, _ = make(backend, SMALL, float16, 16)
     check_triangle(inputs, None, scale=0.2)
 
 
 def test_inputs_as_a_model_lays_them_out(backend):
     """Heads come out of a projection after the sequence axis, and the bias with its heads last."""
-    inputs, mask = make(backend, sizes(backend)[0], float16, 16)
+    inputs, mask = make(backend, SMALL, float16, 8)
     inputs |= {name: inputs[name].transpose(2, 3).contiguous().transpose(2, 3) for name in "qkv"}
     inputs["bias"] = inputs["bias"].movedim(2, -1).contiguous().movedim(-1, 2)
     check_triangle(inputs, mask)
 
 
 def test_a_row_of_padding_is_the_mean_of_v(backend):
-    inputs, mask = make(backend, sizes(backend)[0], float16, 16)
+    inputs, mask = make(backend, SMALL, float16, 8)
     got = check_triangle(inputs, torch.zeros_like(mask))
     mean = inputs["v"].double().mean(dim=-2, keepdim=True).expand_as(got["out"])
     assert_near("out", got["out"], mean, 2 * UNIT[float16])

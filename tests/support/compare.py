@@ -165,6 +165,7 @@ def assert_accurate(
     """Hold every result in `got` to the error rule. `slack` raises the floor, relative to the size of the result."""
     __tracebackhide__ = True
     dtype = inputs["q"].dtype
+    inputs, dout = {name: x.contiguous() for name, x in inputs.items()}, dout.contiguous()
     exact, inherited = _exact_results(oracle, inputs, got["out"], dout, dlse, layout, exact_dtype)
     eager = differentiate(lambda **x: oracle(dtype, **x), inputs, dout, dlse)
     # Sums that cancel leave the noise of fp32, which grows with the number of rows added up, as dv does.

@@ -37,6 +37,11 @@ def tile_count(shape):
     return batch * heads * math.ceil(queries / 64) * math.ceil(keys / 64)
 
 
+def aligned(shapes):
+    """Key lengths rounded up to 16, so that a mask's or bias's rows are aligned and kernels read them as vectors."""
+    return [shape._replace(keys=16 * math.ceil(shape.keys / 16)) for shape in shapes]
+
+
 def _lengths(seed, count, longest):
     """Unlike lengths, about one in six of them zero."""
     rng = random.Random(seed)

@@ -17,6 +17,11 @@ def padded(x):
     return _padded(x, 16)
 
 
+def aligned_pitch(x):
+    """Rows of any length that start 16 elements apart, or a multiple of that."""
+    return _padded(x, 16 - x.shape[-1] % 16)
+
+
 def odd_pitch(x):
     return _padded(x, 1)
 
