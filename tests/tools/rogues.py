@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 
 from attnkit.tools.bench.entrants import SDPA, Entrant
 
@@ -31,3 +32,13 @@ def hang(announce):
 
 def process_id(announce):
     return os.getpid()
+
+
+def _signs(folder, workload, inputs):
+    (folder / f"{workload.length}-{os.getpid()}").touch()
+    return SDPA.bind(workload, inputs)
+
+
+def signing(folder, compiles):
+    """Leaves a file named after the length and the process, whenever it is bound."""
+    return Entrant(compiles, partial(_signs, folder), compiles=compiles)

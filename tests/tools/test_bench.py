@@ -13,7 +13,7 @@ from attnkit.tools.bench import entrants
 from attnkit.tools.bench.cases import Case, Result
 from attnkit.tools.bench.goals import Ceiling, Growth, Ratio
 from attnkit.tools.bench.report import Report
-from attnkit.tools.bench.runner import compile_tasks
+from attnkit.tools.bench.runner import Runner, compile_tasks
 from attnkit.tools.bench.suites import SUITES, Suite, select
 from attnkit.tools.bench.worker import Lost, Worker
 from attnkit.tools.bench.workloads import Attention, Triangle
@@ -114,6 +114,18 @@ def test_compiling_ahead_is_by_variant_or_by_shape():
     tasks = compile_tasks(select(["forward"], ["attnkit", "flex", "fa2"], any_machine=True))
     sizes = sorted((task[0].entrants[0].name, len(task)) for task in tasks)
     assert sizes == [("attnkit", 3)] * 4 + [("flex", 1)] * 12
+
+
+def test_disk_caches_are_filled_elsewhere_and_the_others_in_the_worker(tmp_path):
+    cases = (
+        Case(replace(SMALL, length=8), "both", (rogues.signing(tmp_path, "shape"),)),
+        Case(replace(SMALL, length=9), "both", (rogues.signing(tmp_path, "process"),)),
+    )
+    with Worker(timeout=120) as worker:
+        Runner(worker).compile_ahead([Suite("tiny", "Tiny", cases, (), device="cpu")], jobs=1)
+        own = str(worker.call(rogues.process_id))
+    ran_in = dict(path.name.split("-") for path in tmp_path.iterdir())
+    assert ran_in["9"] == own != ran_in["8"]
 
 
 @pytest.mark.parametrize(

@@ -115,3 +115,11 @@ def test_run_hands_on_every_later_argument(monkeypatch, module, rest):
     monkeypatch.setitem(sys.modules, "attnkit.tools.run", recorder)
     assert command("run", *(["-m"] if module else []), "target", *rest).exit_code == 0
     assert calls == [("target", rest, module)]
+
+
+def test_run_tells_a_missing_script_from_the_programs_own_error(monkeypatch, tmp_path):
+    run = command("run", tmp_path / "absent.py")
+    assert run.exit_code == 2 and "absent.py' does not exist" in run.output
+    program = SimpleNamespace(run_program=lambda *args, module: (lambda: int("x"))())
+    monkeypatch.setitem(sys.modules, "attnkit.tools.run", program)
+    assert isinstance(command("run", "train.py").exception, ValueError)

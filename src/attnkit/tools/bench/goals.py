@@ -36,12 +36,12 @@ def _figures(results: Sequence[Result], field: str) -> dict[str, float]:
 
 
 def _entered(case: Case, *names: str) -> bool:
-    return any(entrant.name in names for entrant in case.entrants)
+    return set(names) <= {entrant.name for entrant in case.entrants}
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """One entrant's speed over the fastest of `against`, case by case. A target applies to the geometric mean.
+    """One entrant's speed over the fastest of `against` that ran. A target applies to the geometric mean.
 
     With `memory` naming a field of the result, the ratio is of that, and a target is a ceiling for every case.
     """
@@ -58,7 +58,7 @@ class Ratio:
         ratios, wanted = {}, 0
         for case, results in measured:
             chosen = self.topic in (None, case.topic) and self.phase in (None, case.phase)
-            if chosen and _entered(case, self.entrant) and _entered(case, *self.against):
+            if chosen and _entered(case, self.entrant, *self.against):
                 wanted += 1
                 figures = _figures(results, self.memory or "rate")
                 rivals = [figures[name] for name in self.against if name in figures]

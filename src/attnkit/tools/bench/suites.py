@@ -96,6 +96,13 @@ def _masks() -> Iterator[Case]:
         yield Case(replace(plain, padding_mask=True), phase, (e.ATTNKIT, e.PLAIN, e.CUDNN), plain, "padding")
 
 
+def _by_phase(topic: str, against: str, target: float, phases: tuple[Phase, ...]) -> Iterator[Ratio]:
+    """A ratio for each phase, so that a fast backward cannot hide a slow forward."""
+    for phase in phases:
+        words = "with backward" if phase == "both" else phase
+        yield Ratio(f"{topic}, {words} / {against}", (against,), target, topic=topic, phase=phase)
+
+
 FASTEST = ("cudnn", "fa4")
 MASKED_SDPA = ("cudnn", "efficient")  # the back ends that take a mask
 
@@ -106,7 +113,7 @@ _SUITES = (
         _grid("forward"),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 1.0),
-            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
             Ratio("portable / FA2", ("fa2",), 1.2, "portable"),
         ),
     ),
@@ -116,7 +123,7 @@ _SUITES = (
         _grid("backward", e.DETERMINISTIC),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 0.95),
-            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
             Ratio("deterministic / attnkit", ("attnkit",), None, "deterministic"),
             Ratio("portable / FA2", ("fa2",), 1.0, "portable"),
         ),
@@ -126,20 +133,20 @@ _SUITES = (
         "Ragged lengths, GQA and packed batches, beside the tidy case of like size",
         tuple(sorted(_untidy(), key=lambda case: case.topic)),
         (
-            *(
-                Ratio(f"{topic} {phase} / plain", ("plain",), 0.9, topic=topic, phase=phase)
-                for topic, phase in product(("gqa", "packed", "ragged"), APART)
-            ),
-            Ratio("attnkit / faster of cuDNN, FA4", FASTEST),
+            *_by_phase("gqa", "plain", 0.9, APART),
+            *_by_phase("packed", "plain", 0.9, APART),
+            *_by_phase("ragged", "plain", 0.9, APART),
+            Ratio("packed / FA4", ("fa4",), topic="packed"),
+            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
         ),
     ),
     Suite(
         "cpu",
-        "The CPU in fp32",
+        "The CPU in fp32, beside SDPA given the window as a mask",
         tuple(_cpu()),
         (
-            Ratio("dense / SDPA", ("sdpa",), 0.8, topic="dense"),
-            Ratio("window / SDPA given the mask", ("sdpa",), 3.0, topic="window"),
+            *_by_phase("dense", "sdpa", 0.8, TOGETHER),
+            *_by_phase("window", "sdpa", 3.0, TOGETHER),
         ),
         device="cpu",
         budget=0.5,
@@ -174,10 +181,10 @@ _SUITES = (
         "Score terms, dropout and windows",
         tuple(sorted(_options(), key=lambda case: case.topic)),
         (
-            Ratio("ALiBi / plain", ("plain",), 0.85, topic="alibi"),
+            *_by_phase("alibi", "plain", 0.85, TOGETHER),
             Ratio("dropout / FA2", ("fa2",), 1.3, topic="dropout"),
             Ratio("plain / cuDNN", ("cudnn",), topic="plain"),
-            Ratio("sinks / plain", ("plain",), 0.97, topic="sinks"),
+            *_by_phase("sinks", "plain", 0.97, TOGETHER),
             Ratio("softcap / FA4", ("fa4",), 1.5, topic="softcap"),
             Ratio("window / FA2", ("fa2",), 2.0, topic="window"),
             Ratio("window / FA4", ("fa4",), topic="window"),
@@ -217,7 +224,7 @@ _SUITES = (
         tuple(_masks()),
         (
             Ratio("bias / SDPA", MASKED_SDPA, 2.0, topic="bias"),
-            Ratio("padding / plain", ("plain",), 0.9, topic="padding"),
+            *_by_phase("padding", "plain", 0.9, APART),
         ),
     ),
 )
