@@ -1,0 +1,159 @@
+"""What FlashAttention's descendants have in common: their options, and a forward and backward as separate calls."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkit.functional.arguments import require_tensors
+from attnkit.functional.attention import (
+    AttentionGradients,
+    attention,
+    attention_backward,
+    attention_probs,
+    draw_rng_state,
+)
+
+Keywords = dict[str, Any]
+"""Keyword arguments for `attention`."""
+
+
+class Forward(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    probs: Tensor | None
+    rng_state: Tensor | None
+    """None without dropout."""
+
+
+def dense(q: Tensor, layout: str = "bshd") -> Keywords:
+    """`attention` takes any rank, and would read packed tokens that came here by mistake as one long sequence."""
+    require_tensors(q=q)
+    if q.dim() != 4:
+        raise ValueError(f"q has shape {tuple(q.shape)}; expected 4 dimensions, in the order {layout!r}")
+    return {"layout": layout}
+
+
+def packed(cu_q: Tensor | None, cu_k: Tensor | None, max_q: int | None, max_k: int | None) -> Keywords:
+    return {"layout": "thd", "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": max_q, "max_seqlen_k": max_k}
+
+
+def dense_or_packed(q: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: int, max_k: int) -> Keywords:
+    return dense(q) if cu_q is None and cu_k is None else packed(cu_q, cu_k, max_q, max_k)
+
+
+def scores(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+) -> Keywords:
+    """The options that act on the scores, in flash-attn's order."""
+    if window == (-1, -1) or window == (None, None):
+        window = None
+    elif isinstance(window, tuple | list):
+        window = [None if isinstance(side, int) and side < 0 else side for side in window]  # any negative side is open
+    return {
+        "dropout_p": dropout_p,
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic or None,  # False is only upstream's default, so PyTorch's switch still counts
+    }
+
+
+def used_keys(q: Tensor, where: Keywords, seqused_k: Tensor | None, leftpad_k: Tensor | None = None) -> Keywords:
+    """Keys [leftpad_k, seqused_k) of each sequence. The last query stands at the last key used, not the last stored."""
+    if seqused_k is None and leftpad_k is None:
+        return {}
+    cu_q = where.get("cu_seqlens_q")
+    if where["layout"] == "thd":
+        require_tensors(cu_seqlens_q=cu_q)
+    batch = len(q) if cu_q is None else cu_q.numel() - 1
+    for name, bound in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
+        if bound is not None:
+            require_tensors(**{name: bound})
+            if bound.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"{name} has dtype {bound.dtype}; expected torch.int32 or torch.int64")
+            if bound.shape != (batch,) or bound.device != q.device:
+                raise ValueError(
+                    f"{name} has shape {tuple(bound.shape)} on {bound.device}; expected {(batch,)} on {q.device}"
+                )
+    q_offset = None if seqused_k is None else seqused_k - (q.shape[1] if cu_q is None else cu_q.diff())
+    return {"key_range": (leftpad_k, seqused_k), "q_offset": q_offset}
+
+
+def refuse_paging(block_table: Tensor | None) -> None:
+    if block_table is not None:
+        raise ValueError("block_table is given, but attnkit does not read paged keys; expected None")
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Keywords, probs_dtype: torch.dtype | None = None) -> Forward:
+    """Only `out` has a gradient. A `probs_dtype` asks for the signed probabilities, under the same dropout mask."""
+    if options["dropout_p"] and "rng_state" not in options:
+        options = options | {"rng_state": draw_rng_state(q.device)}
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    probs = None if probs_dtype is None else attention_probs(q, k, out_dtype=probs_dtype, **options)
+    return Forward(out, lse.detach() if lse.requires_grad else lse, probs, options.get("rng_state"))
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor | None, options: Keywords
+) -> AttentionGradients:
+    """Without dropout, callers hand over any placeholder as `rng_state`."""
+    if not options["dropout_p"]:
+        rng_state = None
+    elif isinstance(rng_state, Tensor) and rng_state.dtype == torch.uint64:
+        rng_state = rng_state.view(torch.int64)
+    with as_kernel(q):
+        return attention_backward(dout, q, k, v, out, lse, rng_state=rng_state, **options)
+
+
+def as_kernel(q: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Turns off autograd and autocast, neither of which reaches inside the kernels that we stand in for."""
+    require_tensors(q=q)
+    return _uncast(q.device.type) if torch.is_autocast_enabled(q.device.type) else torch.no_grad()
+
+
+@contextlib.contextmanager
+def _uncast(device_type: str) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(device_type, enabled=False):
+        yield
+
+
+def state_or_blank(result: Forward) -> Tensor:
+    """Without dropout the state is left uninitialised, as upstream's is: filling it would cost a launch."""
+    return result.out.new_empty(2, dtype=torch.int64) if result.rng_state is None else result.rng_state
+
+
+def probs_or_blank(result: Forward) -> Tensor:
+    return result.out.new_empty(0) if result.probs is None else result.probs
+
+
+def mark_empty_rows(lse: Tensor, value: float) -> None:
+    """Replaces the LSE of each row that sees no key, in one launch. NaN stays NaN."""
+    lse.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=value)
+
+
+def fill(**pairs: tuple[Tensor | None, Tensor]) -> None:
+    """Copies each result into the caller's buffer, if there is one. One bad buffer leaves them all unwritten."""
+    given = {name: (buffer, result) for name, (buffer, result) in pairs.items() if buffer is not None}
+    for name, (buffer, result) in given.items():
+        require_tensors(**{name: buffer})
+        if not buffer.is_floating_point():
+            raise TypeError(f"{name} has dtype {buffer.dtype}; expected {result.dtype}")
+        if buffer.shape != result.shape or buffer.device != result.device:
+            raise ValueError(
+                f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "
+                f"expected {tuple(result.shape)} on {result.device}"
+            )
+    with torch.no_grad():
+        for buffer, result in given.values():
+            buffer.copy_(result)

@@ -1,0 +1,227 @@
+"""attnkit behind PyTorch's own flash operators, which serve SDPA's flash back end and `varlen_attn`.
+
+Call `register()`, then `torch.nn.attention.activate_flash_attention_impl("attnkit")`.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.attention
+from torch import Tensor
+
+from attnkit.compat import _shared
+
+__all__ = ["register"]
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def register() -> None:
+    """Offers attnkit to PyTorch under the name "attnkit". Nothing changes until that name is activated."""
+    torch.nn.attention.register_flash_attention_impl("attnkit", register_fn=_Overrides)
+
+
+class _Overrides:
+    """The overrides last as long as their library does."""
+
+    def __init__(self) -> None:
+        kernels: dict[str, Any] = {
+            "_flash_attention_forward": _flash_forward,
+            "_flash_attention_backward": _flash_backward,
+            "_scaled_dot_product_flash_attention": _sdpa_forward,
+            "_scaled_dot_product_flash_attention_backward": _sdpa_backward,
+        }
+        if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # not in torch 2.11
+            kernels["_flash_attention_forward_no_dropout_inplace"] = _flash_forward_into
+        self.library = torch.library.Library("aten", "IMPL")
+        for name, kernel in kernels.items():
+            # PyTorch has no CPU kernel for these, so the second key takes nothing away.
+            for device in ("CUDA", "CPU"):
+                self.library.impl(name, kernel, device)
+
+    def remove(self) -> None:
+        self.library._destroy()
+
+
+def _flash_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,  # this and the next are not in torch 2.11, which never passes them
+    num_splits: int | None = None,
+) -> tuple[Tensor, ...]:
+    """(out, lse, rng_state, unused, debug mask) of tensors (B, S, H, D) or (total, H, D)."""
+    _shared.refuse_paging(block_table)
+    if num_splits not in (None, 0, 1):
+        raise ValueError(f"num_splits is {num_splits}, but attnkit does not split the keys; expected None, 0 or 1")
+    for name, given in (("alibi_slopes", alibi_slopes), ("seqused_k", seqused_k)):
+        if given is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
+            raise ValueError(
+                f"{name} is given and an input requires a gradient, which would be wrong: "
+                "PyTorch does not pass it to the backward operator. Call attnkit.attention instead"
+            )
+    where = _shared.dense_or_packed(query, cum_seq_q, cum_seq_k, max_q, max_k)
+    options = _shared.scores(dropout_p, scale, is_causal, (window_size_left, window_size_right), None, alibi_slopes)
+    options |= where | _shared.used_keys(query, where, seqused_k)
+    return _forward(query, key, value, options, return_debug_mask)
+
+
+def _flash_forward_into(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    **keywords: Any,
+) -> Tensor:
+    """Fills `out`, and returns the LSE."""
+    for name, given in (("dropout_p", dropout_p), ("return_debug_mask", return_debug_mask)):
+        if given:
+            raise ValueError(f"{name} is {given}, but this operator returns neither a random state nor a mask")
+    result = _flash_forward(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, 0.0, is_causal, False, **keywords)
+    _shared.fill(out=(out, result[0]))
+    return result[1]
+
+
+def _flash_backward(
+    grad_out: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    unused: Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+) -> Gradients:
+    options = _shared.scores(dropout_p, scale, is_causal, (window_size_left, window_size_right))
+    options |= _shared.dense_or_packed(query, cum_seq_q, cum_seq_k, max_q, max_k)
+    return _backward(grad_out, (query, key, value), out, logsumexp, rng_state, unused, options)
+
+
+def _sdpa_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    """Tensors are (B, H, S, D). Unlike the public function's, this operator's `is_causal` is anchored bottom right."""
+    options = _shared.scores(dropout_p, scale, is_causal) | _shared.dense(query, "bhsd")
+    out, lse, *rest = _forward(query, key, value, options, return_debug_mask)
+    return out, lse, None, None, query.shape[2], key.shape[2], *rest
+
+
+def _sdpa_backward(
+    grad_out: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    philox_seed: Tensor,
+    philox_offset: Tensor,
+    *,
+    scale: float | None = None,
+) -> Gradients:
+    """The edges and lengths are what the forward returned. Only nested tensors have edges, and their own kernel."""
+    if any(edges is not None and edges.numel() for edges in (cum_seq_q, cum_seq_k)):
+        raise ValueError("cum_seq_q or cum_seq_k is given with dense tensors; expected None, as the forward returned")
+    options = _shared.scores(dropout_p, scale, is_causal) | _shared.dense(query, "bhsd")
+    return _backward(grad_out, (query, key, value), out, logsumexp, philox_seed, philox_offset, options)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, options: _shared.Keywords, debug: bool) -> tuple[Tensor, ...]:
+    length = 2 if options["layout"] == "bhsd" else 1
+    # Otherwise each query sees at least the key at its own position, and the LSE needs no second launch.
+    may_be_empty = options["layout"] == "thd" or "key_range" in options or q.shape[length] > k.shape[length]
+    turned = _turn_to_memory_order(q, options)
+    with _shared.as_kernel(q):
+        result = _shared.forward(
+            _turn(q, turned), _turn(k, turned), _turn(v, turned), options, q.dtype if debug else None
+        )
+        out = _laid_out_like(q, _turn(result.out, turned))
+    if may_be_empty:
+        _shared.mark_empty_rows(result.lse, torch.inf)
+    state = _shared.state_or_blank(result)
+    if torch.version.hip:  # there the operators carry the seed and the offset as two scalars
+        seed, offset = state[0].clone(), state[1].clone()
+    else:
+        seed, offset = state.view(torch.uint64), state.new_empty((), dtype=torch.uint64)
+    return out, result.lse, seed, offset, _shared.probs_or_blank(result)
+
+
+def _backward(
+    dout: Tensor | None,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    lse: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    options: _shared.Keywords,
+) -> Gradients:
+    if dout is None:  # how autograd says that no gradient reached the output
+        return None, None, None
+    state = torch.stack([seed, offset]) if options["dropout_p"] and seed.dim() == 0 else seed
+    turned = _turn_to_memory_order(inputs[0], options)
+    dout, q, k, v, out = (_turn(x, turned) for x in (dout, *inputs, out))
+    found = _shared.backward(dout, q, k, v, out, lse, state, options)
+    return tuple(_laid_out_like(x, _turn(dx, turned)) for x, dx in zip(inputs, found[:3], strict=True))
+
+
+def _turn_to_memory_order(q: Tensor, options: _shared.Keywords) -> bool:
+    """Whether q is a transposed view of the other dense layout. If so `options` now asks for that one."""
+    turned = q.dim() == 4 and q.stride(1) < q.stride(2)
+    if turned:
+        options["layout"] = "bshd" if options["layout"] == "bhsd" else "bhsd"
+    return turned
+
+
+def _turn(x: Tensor, turned: bool) -> Tensor:
+    return x.transpose(1, 2) if turned else x
+
+
+def _laid_out_like(model: Tensor, x: Tensor) -> Tensor:
+    """Compiled graphs count on the strides of `empty_like(model)`. Only an unusual order of axes needs the copy."""
+    if x.stride() == model.stride() or x.shape != model.shape:
+        return x
+    blank = torch.empty_like(model)
+    same = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), blank.stride(), strict=True))
+    return x if same else blank.copy_(x)
