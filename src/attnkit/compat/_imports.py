@@ -49,9 +49,13 @@ def install() -> Handle:
 
     Call it before importing code that uses them: a function that was already imported by name is not replaced.
     """
-    if not _handles:
-        _finder.start()
     _handles.append(handle := Handle())
+    if len(_handles) == 1:
+        try:
+            _finder.start()
+        except BaseException:
+            handle.remove()
+            raise
     return handle
 
 
@@ -65,8 +69,9 @@ class _Finder(importlib.metadata.DistributionFinder):
     def start(self) -> None:
         self.hidden = {name: sys.modules.pop(name) for name in _loaded("flash_attn")}
         sys.meta_path.insert(0, self)
-        for name in PATCHES.keys() & sys.modules.keys():
-            self.patch(sys.modules[name])
+        for name in PATCHES:
+            if (module := sys.modules.get(name)) is not None:
+                self.patch(module, name)
 
     def stop(self) -> None:
         sys.meta_path.remove(self)
@@ -80,14 +85,14 @@ class _Finder(importlib.metadata.DistributionFinder):
         sys.modules.update(self.hidden)
         self.hidden = {}
 
-    def patch(self, module: ModuleType | None) -> None:
-        """Swaps our functions into a real module. None is how `sys.modules` blocks an import."""
-        if module is not None:
-            for name in PATCHES[module.__name__]:
-                ours = getattr(importlib.import_module(SOURCES[module.__name__] or ""), name)
-                theirs = vars(module).get(name)
-                _rebind(module, name, theirs, ours)
-                self.patched.append((module, name, theirs, ours))
+    def patch(self, module: ModuleType, name: str) -> None:
+        """Swaps our functions into the real module that is imported as `name`."""
+        for function in PATCHES[name]:
+            ours = getattr(importlib.import_module(SOURCES[name] or ""), function)
+            theirs = vars(module).get(function)
+            if theirs is not ours:
+                _rebind(module, function, theirs, ours)
+                self.patched.append((module, function, theirs, ours))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in SOURCES:
@@ -144,7 +149,7 @@ class _Patching(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         self.real.exec_module(module)
         if _handles:
-            _finder.patch(module)
+            _finder.patch(module, module.__name__)
 
 
 class _Distribution(importlib.metadata.Distribution):

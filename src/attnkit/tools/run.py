@@ -5,6 +5,8 @@ import importlib.util
 import os
 import runpy
 import sys
+from importlib.machinery import PathFinder
+from typing import NoReturn
 
 from attnkit import compat
 from attnkit.compat import sdpa
@@ -18,17 +20,25 @@ def run_program(target: str, args: list[str], *, module: bool) -> None:
     The process becomes the program's. Nothing is undone on return, since its threads and exit handlers may still run.
     Its exceptions, SystemExit included, pass through.
     """
-    if not module and not os.path.exists(target):
-        raise ValueError(f"the script {target!r} does not exist")
+    if module:
+        # Only the top package is looked up, since finding a submodule would import it before the drop-ins are there.
+        top, folders = target.partition(".")[0], [os.getcwd()]
+        if not top or not (PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)):
+            _refuse(f"there is no module named {target!r}")
+    elif os.path.exists(target):
+        folders = [os.path.dirname(os.path.realpath(target))] if os.path.isfile(target) else []  # runpy adds a folder
+    else:
+        _refuse(f"the script {target!r} does not exist")
     compat.install()
     _until_exit.enter_context(sdpa.patch())
-    sys.argv = [target, *args]
+    sys.argv, sys.path[:0] = [target, *args], folders
     if module:
-        sys.path.insert(0, os.getcwd())
-        if importlib.util.find_spec(target.partition(".")[0] or target) is None:
-            raise ValueError(f"there is no module named {target!r}")
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
-        if os.path.isfile(target):  # runpy adds a folder by itself
-            sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
         runpy.run_path(os.path.abspath(target), run_name="__main__")
+
+
+def _refuse(reason: str) -> NoReturn:
+    """Exits as Python does. An exception here could not be told from one of the program's own."""
+    print(f"attnkit: {reason}", file=sys.stderr)
+    raise SystemExit(2)

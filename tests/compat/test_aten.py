@@ -1,0 +1,187 @@
+import pytest
+import torch
+import torch.nn.attention as registry
+import torch.nn.functional as F
+from compat.cases import (
+    DEVICE,
+    assert_right,
+    assert_trains,
+    dense,
+    gradients,
+    ints,
+    leaves,
+    packed,
+    randn,
+    slopes,
+    survivors,
+)
+from torch.nn.attention.varlen import varlen_attn
+
+from attnkit.compat import _shared
+from attnkit.compat.aten import register
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+newer_schema = pytest.mark.skipif(
+    not hasattr(aten, "_flash_attention_forward_no_dropout_inplace"), reason="this torch lacks the operator"
+)
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """Activates attnkit, and lists the calls that reach it: on a GPU, PyTorch's kernels give the right numbers too."""
+    seen = []
+    for name in ("attention", "attention_backward"):
+
+        def record(*args, name=name, function=getattr(_shared, name), **options):  # noqa: B008
+            seen.append(name)
+            return function(*args, **options)
+
+        monkeypatch.setattr(_shared, name, record)
+    register()
+    registry.activate_flash_attention_impl("attnkit")
+    yield seen
+    registry.restore_flash_attention_impl()
+
+
+BOTH = ["attention", "attention_backward"]
+
+
+def test_only_activation_changes_anything_and_restoring_undoes_it(calls):
+    def call():
+        return aten._flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False)
+
+    assert registry.current_flash_attention_impl() == "attnkit"
+    registry.restore_flash_attention_impl()
+    register()
+    if DEVICE == "cuda":
+        call()
+    else:
+        pytest.raises(NotImplementedError, call)
+    assert calls == []
+    registry.activate_flash_attention_impl("attnkit")
+    call()
+    assert calls == ["attention"]
+
+
+@pytest.mark.parametrize("rocm", [False, True])
+def test_autograd_replays_dropout(calls, monkeypatch, rocm):
+    if rocm and DEVICE == "cuda":
+        pytest.skip("a GPU would take the pretence for real")
+    if rocm:
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    qkv = leaves(*dense())
+    out, lse, state, unused, probs = aten._flash_attention_forward(
+        *qkv, None, None, 50, 77, 0.25, True, True, scale=0.2
+    )
+    assert (state.shape, state.dtype) == (((), torch.int64) if torch.version.hip else ((2,), torch.uint64))
+    assert (unused.shape, unused.dtype, probs.dtype) == ((), state.dtype, out.dtype)
+    dout = torch.randn_like(out)
+    got = {"out": out.detach(), "lse": lse} | gradients(torch.autograd.grad(out, qkv, dout))
+    assert_right(got, *qkv, dout, scale=0.2, causal=True, dropout_p=0.25, keep=survivors(probs, 0.25))
+    assert calls == BOTH
+
+
+def test_an_empty_row_has_lse_plus_infinity_and_no_gradient(calls):
+    qkv = leaves(*dense(77, 50))
+    out, lse, _, _, probs = aten._flash_attention_forward(
+        *qkv, None, None, 77, 50, 0.0, True, False, window_size_left=9
+    )
+    assert lse[..., :27].isposinf().all() and lse[..., 27:].isfinite().all() and probs.shape == (0,)
+    dout = torch.randn_like(out)
+    got = {"out": out.detach()} | gradients(torch.autograd.grad(out, qkv, dout))
+    assert_right(got, *qkv, dout, causal=True, window=(9, None))
+    assert calls == BOTH
+
+
+def test_slopes_serve_inference_and_refuse_a_wrong_gradient():
+    qkv, rest = leaves(*dense()), (None, None, 50, 77, 0.0, True, False)
+    with torch.no_grad():
+        out, lse, *_ = aten._flash_attention_forward(*qkv, *rest, alibi_slopes=slopes())
+    assert_right({"out": out, "lse": lse}, *qkv, causal=True, alibi_slopes=slopes())
+    for name, x in (("alibi_slopes", slopes()), ("seqused_k", ints(5, 5))):
+        with pytest.raises(ValueError, match=f"{name} is given and an input requires a gradient"):
+            aten._flash_attention_forward(*qkv, *rest, **{name: x})
+
+
+def test_used_keys():
+    (q, k, v), edges, where = packed()
+    out, lse, *_ = aten._flash_attention_forward(q, k, v, *edges, 0.0, True, False, seqused_k=ints(60, 5, 35))
+    k, v = (torch.cat([x[:60], x[75:115]]) for x in (k, v))
+    assert lse[:, 30:65].isposinf().all()
+    assert_right({"out": out}, q, k, v, causal=True, **where | {"cu_seqlens_k": ints(0, 60, 65, 100)})
+
+
+def test_autocast_does_not_reach_inside_the_operator():
+    with torch.autocast(DEVICE, torch.float16):
+        out = aten._flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False)[0]
+    assert out.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["bhsd", "bshd", "sbhd"])
+def test_the_sdpa_operator_has_the_strides_that_its_meta_kernel_promises(calls, order):
+    def stored(x):
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+    qkv = [stored(x.transpose(1, 2)) for x in dense()]
+    out, lse, *rest = aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)
+    assert rest[:4] == [None, None, 50, 77]
+    dout = torch.randn_like(out)
+    found = aten._scaled_dot_product_flash_attention_backward(dout, *qkv, out, lse, *rest[:4], 0.0, True, *rest[4:6])
+    assert [x.stride() for x in (out, *found)] == [x.stride() for x in (qkv[0], *qkv)]
+    assert_right({"out": out, "lse": lse} | gradients(found), *qkv, dout, layout="bhsd", causal=True)
+    assert calls == BOTH
+
+
+def test_the_sdpa_operator_trains_with_its_defaults(calls):
+    qkv = [x.transpose(1, 2) for x in dense()]
+    assert_trains(lambda *x: aten._scaled_dot_product_flash_attention(*x)[0], *qkv, layout="bhsd")
+    assert calls == BOTH
+
+
+def test_an_output_that_no_gradient_reaches():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, _: None)
+
+    qkv = leaves(*(x.transpose(1, 2) for x in dense()))
+    Stop.apply(aten._scaled_dot_product_flash_attention(*qkv)[0]).sum().backward()
+    assert [x.grad for x in qkv] == [None] * 3
+
+
+@pytest.mark.gpu
+def test_sdpas_flash_back_end(calls):
+    qkv = [x.transpose(1, 2) for x in dense(77, 77)]
+    with registry.sdpa_kernel(registry.SDPBackend.FLASH_ATTENTION):
+        assert_trains(
+            lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True),
+            *qkv,
+            layout="bhsd",
+            causal=True,
+        )
+    assert calls == BOTH
+
+
+def test_varlen_attn(calls):
+    (q, _, _), edges, where = packed()
+    k, v = randn(120, 4, 64), randn(120, 4, 64)
+    assert_trains(lambda *x: varlen_attn(*x, *edges, window_size=(-1, 0)), q, k, v, causal=True, **where)
+    assert calls == BOTH
+
+
+@newer_schema
+def test_the_operator_that_fills_a_buffer():
+    qkv, edges, where = packed()
+    out = torch.empty_like(qkv[0])
+    lse = aten._flash_attention_forward_no_dropout_inplace(out, *qkv, *edges, 0.0, True, False, scale=0.2, num_splits=1)
+    assert_right({"out": out, "lse": lse.where(lse.isfinite(), -lse)}, *qkv, causal=True, scale=0.2, **where)
+    with pytest.raises(ValueError, match="dropout_p"):
+        aten._flash_attention_forward_no_dropout_inplace(out, *qkv, *edges, 0.1, True, False)
+
+
+@newer_schema
+def test_what_cannot_be_honoured_is_named():
+    qkv, edges, _ = packed()
+    for name, x in (("block_table", ints(0)[None]), ("num_splits", 4)):
+        with pytest.raises(ValueError, match=name):
+            aten._flash_attention_forward(*qkv, *edges, 0.0, True, False, **{name: x})

@@ -1,0 +1,177 @@
+import importlib
+import importlib.metadata
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from attnkit import compat
+from attnkit.compat import flag_gems as our_gems
+from attnkit.compat import flash_attn as our_flash
+
+ROOTS = ("flash_attn", "flag_gems", "unicore")
+
+
+def loaded():
+    return [name for name in sys.modules if name.partition(".")[0] in ROOTS]
+
+
+@pytest.fixture
+def install():
+    """`compat.install`, with every handle removed and every upstream module forgotten afterwards."""
+    handles, before = [], {name: sys.modules.pop(name) for name in loaded()}
+    yield lambda: handles.append(compat.install()) or handles[-1]
+    for handle in handles:
+        handle.remove()
+    for name in loaded():
+        del sys.modules[name]
+    sys.modules.update(before)
+
+
+@pytest.fixture
+def bare():
+    if any(importlib.util.find_spec(root) for root in ROOTS):
+        pytest.skip("one of the real libraries is installed")
+
+
+@pytest.fixture
+def real(tmp_path, monkeypatch):
+    """Small packages laid out as the real ones are."""
+    files = {
+        "flash_attn/__init__.py": "flash_attn_func = 'real'",
+        "flash_attn/bert_padding.py": "pad_input = 'real'",
+        "flash_attn/rotary.py": "from flash_attn import flash_attn_func",
+        "flag_gems/__init__.py": "from flag_gems.ops import *\ndevice = 'real'",
+        "flag_gems/ops/__init__.py": "def flash_attention_forward(): return 'real'\nadd = 'real'",
+        "unicore/__init__.py": "import unicore.modules",
+        "unicore/modules/__init__.py": "from .softmax_dropout import softmax_dropout\nfrom . import layer",
+        "unicore/modules/softmax_dropout.py": "def softmax_dropout(): return 'real'",
+        "unicore/modules/layer.py": "from .softmax_dropout import softmax_dropout",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_imports_give_the_drop_ins_until_removal(bare, install):
+    finders, handle = list(sys.meta_path), install()
+    import flag_gems
+    import flash_attn.bert_padding
+    from flash_attn.flash_attn_interface import _flash_attn_forward, _wrapped_flash_attn_forward
+    from unicore.modules import softmax_dropout
+
+    assert flash_attn.flash_attn_func is our_flash.flash_attn_func
+    assert flash_attn.bert_padding.pad_input is our_flash.bert_padding.pad_input
+    assert _flash_attn_forward is _wrapped_flash_attn_forward is our_flash.flash_attn_interface._flash_attn_forward
+    assert (flag_gems.device, flag_gems.ops.flash_attention_forward) == (
+        our_gems.device,
+        our_gems.flash_attention_forward,
+    )
+    assert softmax_dropout.__module__ == "attnkit.compat.unicore"
+    assert our_flash.__spec__.name == "attnkit.compat.flash_attn"
+    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.cute"):
+        import flash_attn.cute
+    handle.remove()
+    assert loaded() == [] and sys.meta_path == finders
+    assert not any(importlib.util.find_spec(root) for root in ROOTS)
+
+
+@pytest.mark.parametrize("root", ROOTS)
+def test_probes_agree_before_and_after_the_import(bare, install, root):
+    handle = install()
+    assert importlib.util.find_spec(root).name == root
+    version = importlib.metadata.version(root)
+    assert version == importlib.metadata.version(root.replace("_", "-").upper())
+    assert version == importlib.import_module(root).__version__
+    assert importlib.util.find_spec(root).name == root
+    handle.remove()
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version(root)
+
+
+def test_the_drop_ins_stay_until_the_last_handle_goes(bare, install):
+    first, second = install(), install()
+    first.remove()
+    first.remove()
+    assert importlib.util.find_spec("flash_attn")
+    second.remove()
+    assert not importlib.util.find_spec("flash_attn")
+
+
+def test_a_folder_with_a_librarys_name_is_not_the_library(bare, install, tmp_path, monkeypatch):
+    (tmp_path / "flag_gems").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    install()
+    assert importlib.import_module("flag_gems").device == our_gems.device
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_real_flag_gems_and_unicore_keep_all_but_the_functions(real, install, imported_first):
+    if imported_first:
+        import flag_gems
+        import unicore
+    handle = install()
+    assert bool(loaded()) == imported_first
+    import flag_gems
+    import unicore
+
+    from attnkit.compat.unicore import softmax_dropout
+
+    assert (flag_gems.device, flag_gems.ops.add) == ("real", "real")
+    assert (
+        flag_gems.flash_attention_forward is flag_gems.ops.flash_attention_forward is our_gems.flash_attention_forward
+    )
+    assert flag_gems.ops.flash_attention_backward is our_gems.flash_attention_backward
+    assert unicore.modules.softmax_dropout is unicore.modules.layer.softmax_dropout is softmax_dropout
+    handle.remove()
+    assert flag_gems.flash_attention_forward() == flag_gems.ops.flash_attention_forward() == "real"
+    assert not hasattr(flag_gems.ops, "flash_attention_backward")
+    assert unicore.modules.softmax_dropout() == unicore.modules.layer.softmax_dropout() == "real"
+    assert sys.modules["unicore"] is unicore
+
+
+def test_a_failed_install_leaves_nothing_behind(real, install, monkeypatch):
+    modules = [importlib.import_module(root) for root in ROOTS]
+    finders = list(sys.meta_path)
+    monkeypatch.setitem(sys.modules, "attnkit.compat.unicore", None)
+    with pytest.raises(ImportError):
+        install()
+    assert sys.meta_path == finders and [sys.modules[root] for root in ROOTS] == modules
+    assert sys.modules["flag_gems"].flash_attention_forward() == "real"
+
+
+def test_a_real_flash_attn_is_hidden_but_for_its_other_modules(real, install):
+    original = importlib.import_module("flash_attn.bert_padding"), sys.modules["flash_attn"]
+    handle = install()
+    from flash_attn import bert_padding, rotary
+
+    assert bert_padding.pad_input is our_flash.bert_padding.pad_input
+    assert rotary.flash_attn_func is our_flash.flash_attn_func
+    handle.remove()
+    assert (sys.modules["flash_attn.bert_padding"], sys.modules["flash_attn"]) == original
+    assert importlib.import_module("flash_attn.rotary").flash_attn_func == "real"
+
+
+PROBE = """
+import torch
+from attnkit import compat
+{first}
+compat.install()
+import transformers.modeling_flash_attention_utils as flash
+from transformers import utils
+assert utils.is_flash_attn_greater_or_equal("2.8.0") == {found}
+assert utils.is_flash_attn_2_available() == ({found} and torch.cuda.is_available())
+assert not flash.is_flash_attn_3_available() and not flash.is_flash_attn_4_available()
+"""
+
+
+@pytest.mark.parametrize(("first", "found"), [("", True), ("import transformers", False)])
+def test_transformers_probes(bare, first, found):
+    """In a new process, because transformers lists the installed distributions once, on import."""
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    program = PROBE.format(first=first, found=found)
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
