@@ -57,7 +57,8 @@ def test_only_activation_changes_anything_and_restoring_undoes_it(calls):
     if DEVICE == "cuda":
         call()
     else:
-        pytest.raises(NotImplementedError, call)
+        with pytest.raises(NotImplementedError):
+            call()
     assert calls == []
     registry.activate_flash_attention_impl("attnkit")
     call()

@@ -1,6 +1,7 @@
 """`attnkit run` takes over its process, so each test starts one."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -26,7 +27,8 @@ sys.exit(7)
 
 def start(folder, *args):
     command = [sys.executable, "-P", "-m", "attnkit", "run", *args]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # relative entries would be lost
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("module", [False, True])

@@ -105,7 +105,7 @@ def test_causal_bias_objects():
 def test_dropout_scales_the_survivors():
     q, identity = torch.zeros(2, 4, 64, 64, device=DEVICE).bfloat16(), torch.eye(64, device=DEVICE).bfloat16()
     last_rows = ours(q, q, identity.expand_as(q).contiguous(), None, 0.5, True)[:, :, -1]
-    assert last_rows.unique().tolist() == [0, 2 / 64]
+    assert last_rows.float().unique().tolist() == [0, 2 / 64]
     assert 0.4 < (last_rows == 0).float().mean() < 0.6
 
 
