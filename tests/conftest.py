@@ -11,6 +11,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    # The interpreter computes in NumPy, which warns of the infinities that kernels use on purpose.
+    config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

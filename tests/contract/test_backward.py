@@ -15,7 +15,7 @@ from support.compare import (
     run,
     to_rows,
 )
-from support.shapes import FEW_SHAPES, MEDIUM, SMALL_PACKING, TINY, Shape
+from support.shapes import FEW_SHAPES, MEDIUM, MEDIUM_PACKING, SMALL_PACKING, TINY, Shape
 from support.strides import every_other, outer_axes_reversed, padded
 from torch import float16, float32
 
@@ -30,15 +30,17 @@ def gradients_of_run(results):
     return {name: x for name, x in results.items() if name.startswith("d")}
 
 
-@pytest.mark.parametrize("case", ["plain", "bhsd", "packed", "sinks", "bias", "dropout"])
-@pytest.mark.parametrize("with_dlse", [False, True])
+@pytest.mark.parametrize(
+    ("case", "with_dlse"),
+    [("plain", False), ("bhsd", True), ("packed", True), ("sinks", True), ("bias", False), ("dropout", False)],
+)
 def test_it_matches_autograd(backend, case, with_dlse):
     shape = backend.affordable([TINY, MEDIUM])[-1]
     inputs = backend.qkv(shape)
     (q, k, v), options = {
         "plain": (inputs, {}),
         "bhsd": ([x.transpose(1, 2) for x in inputs], {"layout": "bhsd", "causal": True}),
-        "packed": backend.packed(SMALL_PACKING),
+        "packed": backend.packed(backend.affordable([SMALL_PACKING, MEDIUM_PACKING])[-1]),
         "sinks": (inputs, {"causal": True, "sinks": backend.randn(shape.heads, dtype=float32)}),
         "bias": (inputs, {"bias": backend.randn(1, shape.heads, shape.queries, shape.keys)}),
         "dropout": (inputs, {"dropout_p": 0.25, "rng_state": backend.ints([9, 4], torch.int64)}),

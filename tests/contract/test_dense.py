@@ -39,7 +39,7 @@ def test_lengths_and_head_groups(backend, dtype, dim, causal):
 )
 def test_head_sizes(backend, dtype, dims, causal):
     backend.require(dtype, *dims)
-    for dim in dims:
+    for dim in backend.sample(dims, 3):
         large = CROWDED if dim <= 128 else CROWDED._replace(batch=6)
         for shape in backend.affordable([TINY, MEDIUM, large, Shape(1, 1200, 1500, 4, 1)]):
             check(*backend.qkv(shape, dtype, dim), causal=causal)

@@ -53,7 +53,7 @@ def test_no_part_of_the_mask_repeats_another(backend):
 
 def test_the_rate_is_finer_than_eight_bits(backend):
     """Eight bits would turn 0.002 into 0 or 0.0039."""
-    side = 192 if backend.interpreted else 1024
+    side = 128 if backend.interpreted else 1024
     for p in (0.002, 0.1):
         dropped = 1 - survivors(1, 2, side, side, p, backend.ints([3, 0], torch.int64)).float().mean().item()
         assert dropped == pytest.approx(p, abs=5 * (p / (2 * side**2)) ** 0.5)

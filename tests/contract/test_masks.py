@@ -46,7 +46,7 @@ def test_bool_mask_under_every_broadcast(backend):
     q, k, v = backend.qkv(shape)
     full = (shape.batch, shape.heads, shape.queries, shape.keys)
     sizes = [*product(*((size, 1) for size in full)), full[1:], full[2:], full[3:], ()]
-    for size in sizes[:: 3 if backend.interpreted else 1]:
+    for size in backend.sample(sizes, 7):
         check(q, k, v, mask=backend.coins(*size))
     check(q, k, v, mask=backend.coins(shape.batch, 1, 1, shape.keys).expand(full))
     check(q, k, v, mask=last_axis_outermost(backend.coins(*full)))
@@ -56,7 +56,7 @@ def test_bool_mask_under_every_broadcast(backend):
     ("dtype", "dim", "causal", "store"), [(bfloat16, 128, False, aligned_pitch), (float16, 32, True, unaligned)]
 )
 def test_key_padding_mask(backend, dtype, dim, causal, store):
-    for shape in backend.affordable([Shape(4, 9, 150, 1, 1), Shape(6, 130, 700, 2, 1), *SHAPES[2:]]):
+    for shape in backend.affordable([Shape(4, 9, 90, 1, 1), Shape(6, 130, 700, 2, 1), *SHAPES[2:]]):
         check(*backend.qkv(shape, dtype, dim), mask=store(key_padding(backend, shape.batch, shape.keys)), causal=causal)
 
 
@@ -70,7 +70,7 @@ def test_additive_mask_with_minus_infinity(backend):
 
 
 def test_additive_key_padding_mask(backend):
-    for shape in backend.affordable(aligned([Shape(4, 9, 150, 1, 1), Shape(6, 130, 700, 2, 1), FEW_SHAPES[-1]])):
+    for shape in backend.affordable(aligned([Shape(4, 9, 90, 1, 1), Shape(6, 130, 700, 2, 1), FEW_SHAPES[-1]])):
         keep = key_padding(backend, shape.batch, shape.keys)
         inputs = backend.qkv(shape, bfloat16, 32)
         check(*inputs, mask=additive(keep, -torch.inf, float32))

@@ -34,8 +34,9 @@ def test_stride_zero(backend, axis):
         return x.narrow(axis, 0, 1).expand_as(x)
 
     q, k, v = backend.qkv(backend.affordable([TINY._replace(key_heads=2), MEDIUM])[-1])
-    check(repeated(q), k, v, dout=repeated(random_dout(q, v)))
-    check(q, repeated(k), repeated(v))
+    cases = [(repeated(q), k, repeated(v)), (q, repeated(k), v)]
+    for inputs in backend.sample(cases, 2):
+        check(*inputs, dout=repeated(random_dout(q, v)))
 
 
 def test_key_range_beyond_the_keys(backend):

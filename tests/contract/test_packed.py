@@ -29,7 +29,7 @@ def test_nan_stays_in_its_own_sequence(backend, dtype, dim, causal):
         (q, k, v), options = backend.packed(packing, dtype, dim)
         dout = random_dout(q, v)
         clean = run(q, k, v, dout, causal=causal, **options)
-        for parity in (0, 1):
+        for parity in backend.sample([1, 0], 2):
             rows, keys = (healthy(lengths, packing.spare, parity) for lengths in (packing.queries, packing.keys))
             tensors = [(q, rows), (k, keys), (v, keys), (dout, rows)]
             got = run(*(x.where(ok[:, None, None], torch.nan) for x, ok in tensors), causal=causal, **options)
@@ -65,7 +65,9 @@ def test_length_hints_change_nothing(backend):
     (q, k, v), options = backend.packed(packing)
     dout = random_dout(q, v)
     want = run(q, k, v, dout, **options)
-    for hints in (packing.max_seqlens, {"max_seqlen_q": 1000, "max_seqlen_k": 2}, {"max_seqlen_q": 1}):
+    for hints in backend.sample(
+        [{"max_seqlen_q": 1000, "max_seqlen_k": 2}, {"max_seqlen_q": 1}, packing.max_seqlens], 3
+    ):
         assert_same(run(q, k, v, dout, **options, **hints), want, hints)
 
 

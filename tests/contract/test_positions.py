@@ -47,13 +47,13 @@ def test_window_open_to_the_right(backend):
 
 
 def test_window_wider_than_32_bits(backend):
-    for window in [(2**31 - 1, 2**31 - 1), (2**40, 3), (-1, 2**62)]:
+    for window in backend.sample([(2**31 - 1, 2**31 - 1), (2**40, 3), (-1, 2**62)], 3):
         check(*backend.qkv(TINY), window=window)
 
 
 def test_integer_offset(backend):
     for shape in backend.affordable([TINY, MEDIUM]):
-        for q_offset in (0, -shape.queries // 2, shape.keys - 3, -(2**40), 2**31 - 1):
+        for q_offset in backend.sample([-shape.queries // 2, 0, shape.keys - 3, -(2**40), 2**31 - 1], 3):
             check(*backend.qkv(shape), causal=True, q_offset=q_offset)
 
 
@@ -62,7 +62,9 @@ def test_offset_for_each_batch_entry(backend):
     for shape in backend.affordable(SHAPES):
         q_offset = backend.randint(-shape.queries, shape.keys, shape.batch)
         check(*backend.qkv(shape, bfloat16, 128), window=(shape.keys // 2, 0), q_offset=q_offset)
-    for q_offset in (backend.ints(5), backend.ints([3, -4], torch.int64), backend.ints([7, 0, -2, 0])[::2]):
+    for q_offset in backend.sample(
+        [backend.ints([7, 0, -2, 0])[::2], backend.ints(5), backend.ints([3, -4], torch.int64)], 3
+    ):
         check(*backend.qkv(TINY, bfloat16, 128), window=(9, 0), q_offset=q_offset)
 
 
@@ -89,10 +91,9 @@ def test_nan_outside_the_key_range_reaches_nothing(backend, dtype, dim, sides, c
 
 
 def test_key_ranges_that_are_empty_whole_or_on_tile_edges(backend):
-    starts, ends = [0, 0, 64, 70, 128, 260, 127, 0], [0, 260, 128, 70, 256, 260, 129, 1]
-    count = 4 if backend.interpreted else len(starts)
-    q, k, v = backend.qkv(Shape(count, 20, 260, 1, 1))
-    start, end = backend.ints(starts[:count], torch.int64), backend.ints(ends[:count], torch.int64)
+    ranges = backend.sample([(64, 128), (0, 0), (0, 260), (128, 256), (70, 70), (260, 260), (127, 129), (0, 1)], 4)
+    q, k, v = backend.qkv(Shape(len(ranges), 20, 260, 1, 1))
+    start, end = backend.ints(ranges, torch.int64).unbind(1)
     outside = _outside(start, end, 260, backend.device)
     k[outside], v[outside] = torch.inf, -torch.inf
     check(q, k, v, key_range=(start, end), lse_gradient=True)

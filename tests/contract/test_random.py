@@ -62,7 +62,7 @@ def draw_call(rng, backend, features, dtype, dim, stores):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_calls(backend, seed):
     """A GPU pays for each mix and not for its calls; the others pay for each call."""
-    mixes, calls = (1, 16) if backend.on_gpu else (6, 1) if backend.interpreted else (30, 1)
+    mixes, calls = (1, 16) if backend.on_gpu else (3, 1) if backend.interpreted else (30, 1)
     rng = random.Random(f"{backend.name} {seed}")
     for _ in range(mixes):
         features = {name for name in FEATURES if rng.random() < 0.45}

@@ -18,9 +18,9 @@ def make(backend, size, dtype, dim, bias_dtype=None):
     return {"q": 2 * q, "k": k, "v": v, "bias": bias}, mask
 
 
-SMALL = (2, 2, 2, 21)  # (B, N, H, S)
-ODD_SIZES = [SMALL, (1, 9, 4, 151), (2, 131, 4, 131)]
-ALIGNED_SIZES = [(2, 2, 2, 32), (1, 9, 4, 144), (2, 80, 4, 80), (1, 20, 4, 512)]
+SMALL = (2, 2, 1, 21)  # (B, N, H, S)
+ODD_SIZES = [SMALL, (2, 5, 4, 151), (2, 131, 4, 131)]
+ALIGNED_SIZES = [(1, 2, 2, 32), (1, 9, 4, 144), (2, 80, 4, 80), (1, 20, 4, 512)]
 
 
 def check_triangle(inputs, mask, scale=None):

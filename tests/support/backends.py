@@ -40,6 +40,10 @@ class Backend:
         assert chosen, f"every shape is too large for {self}"
         return chosen
 
+    def sample(self, cases, step):
+        """Every case, but under the interpreter, where the smallest call takes a second, one in `step`."""
+        return list(cases)[:: step if self.interpreted else 1]
+
     def randn(self, *shape, dtype=torch.float16):
         return torch.randn(shape, device=self.device).to(self.dtype(dtype))
 

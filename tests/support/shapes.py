@@ -58,7 +58,7 @@ FEW_SHAPES = [TINY, MEDIUM, CROWDED]
 
 SHAPES = [
     TINY,
-    Shape(1, 131, 150, 1, 1),
+    Shape(1, 70, 100, 1, 1),
     MEDIUM,
     Shape(1, 640, 129, 3, 1),
     CROWDED,
@@ -69,7 +69,8 @@ SHAPES = [
 # Lengths of one, and at, just under and just over the edges of tiles.
 EDGE_SHAPES = [
     Shape(1, 1, 1, 1, 1),
-    Shape(1, 129, 63, 1, 1),
+    Shape(1, 129, 127, 1, 1),
+    Shape(4, 129, 63, 2, 1),
     Shape(2, 128, 128, 2, 2),
     Shape(3, 127, 257, 2, 2),
     Shape(2, 193, 192, 6, 2),
@@ -81,8 +82,12 @@ EDGE_SHAPES = [
     Shape(1, 1500, 1023, 16, 1),
 ]
 
-SMALL_PACKING = Packing((0, 5, 70, 3, 1), (4, 9, 66, 0, 2), heads=2, key_heads=1, spare=3)
+SMALL_PACKING = Packing((0, 5, 70, 3), (4, 9, 40, 0), heads=1, key_heads=1, spare=3)
 MEDIUM_PACKING = Packing((130, 0, 1, 257, 64, 300), (130, 0, 200, 129, 64, 391), heads=4, key_heads=2, spare=150)
 CROWDED_PACKING = Packing(_lengths(0, 40, 600), _lengths(1, 40, 600), heads=6, key_heads=2, spare=77)
 FEW_PACKINGS = [SMALL_PACKING, MEDIUM_PACKING, CROWDED_PACKING]
-PACKINGS = [*FEW_PACKINGS, Packing((2100, 3, 0, 1024, 999), (2100, 1500, 7, 1024, 1200), heads=4, key_heads=1)]
+PACKINGS = [
+    *FEW_PACKINGS,
+    Packing((1, 7), (2, 5), heads=2, key_heads=1),
+    Packing((2100, 3, 0, 1024, 999), (2100, 1500, 7, 1024, 1200), heads=4, key_heads=1),
+]

@@ -192,8 +192,6 @@ def _interpreted(value: Any, slots: list[Any]) -> Any:
             return value.on(slots).detach().view(torch.uint8 if value.dtype == torch.bool else value.dtype)
         case Multiple():
             return int(value.value)
-        case tl.constexpr():
-            return value.value
         case Long():
             return int(value)
     return value

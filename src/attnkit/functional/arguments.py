@@ -72,7 +72,7 @@ def parse(
 ) -> tuple[Inputs[Tensor], Options]:
     """`shaped` says that the scores' shape is needed even without a mask or bias."""
     require_tensors(q=q, k=k, v=v)
-    if torch.is_autocast_enabled(q.device.type):
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = (autocast(x) for x in (q, k, v))
     if layout == "thd":
         if cu_seqlens_q is None:
@@ -126,7 +126,7 @@ def require_tensors(**given: Any) -> None:
 
 def autocast(x: Tensor) -> Tensor:
     if x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(x.device.type))
+        return x.to(torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu"))
     return x
 
 

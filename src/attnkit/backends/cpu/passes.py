@@ -11,9 +11,10 @@ from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
 def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) -> None:
     if inputs.cu_seqlens_q is not None:
-        for x, value in zip(outputs, (0, -torch.inf, 0), strict=True):
-            if x is not None:
-                x[..., int(inputs.cu_seqlens_q[-1]) :, :] = value
+        spare = slice(int(inputs.cu_seqlens_q[-1]), None)
+        outputs.out[..., spare, :], outputs.lse[..., spare, :] = 0, -torch.inf
+        if outputs.lse_rest is not None:
+            outputs.lse_rest[..., spare, :] = 0
     fuse = fused.takes(problem)
     with torch.autocast("cpu", enabled=False):
         for part, blocks in walk(problem, inputs, fuse):
@@ -69,7 +70,7 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
         for part, blocks in walk(problem, inputs, fuse):
             scorer = Scorer(problem, inputs, part)
             for block in blocks:
-                mine = Saved._make(
+                mine: Saved[Tensor] = Saved._make(
                     None if x is None else part.of_queries(x)[..., block.rows, :].to(dtype) for x in saved
                 )
                 _add_gradients(scorer, block, mine, sums, fuse)

@@ -37,7 +37,7 @@ def open_stream(dropout: Dropout, sequence: Sequence, head: tl.tensor) -> tuple:
     if dropout is not None:
         seed_low, seed_high = halves(tl.load(dropout.state))
         offset_low, offset_high = halves(tl.load(dropout.state + dropout.stride))
-        stream = philox4(offset_low, offset_high, sequence.batch.to(tl.uint32), head.to(tl.uint32), seed_low, seed_high)
+        stream = philox4(offset_low, offset_high, sequence.batch.to(tl.uint32), tl.cast(head, tl.uint32), seed_low, seed_high)
     return stream
 
 
@@ -49,19 +49,22 @@ def _counter(axis: Axis, origin: tl.tensor) -> tuple:
 
 
 @triton.jit
-def kept(dropout: Dropout, stream: tuple, place: Place) -> tl.tensor:
+def kept(dropout: Dropout, stream: tl.tuple, place: Place) -> tl.tensor:
     """Which of the tile's probabilities survive."""
-    query, second_word = _counter(place.query, stream[0])
-    key, high_half = _counter(place.key, stream[1])
-    x, y = philox2(query, key, stream[2])
-    word = tl.where(second_word, y, x)
-    return tl.where(high_half, word >> 16, word & 0xFFFF).to(tl.int32) >= dropout.threshold
+    keep = True
+    if dropout is not None:
+        query, second_word = _counter(place.query, stream[0])
+        key, high_half = _counter(place.key, stream[1])
+        x, y = philox2(query, key, stream[2])
+        word = tl.where(second_word, y, x)
+        keep = tl.where(high_half, word >> 16, word & 0xFFFF).to(tl.int32) >= dropout.threshold
+    return keep
 
 
 @triton.jit
-def dropped(p: tl.tensor, dropout: Dropout, stream: tuple, place: Place) -> tl.tensor:
+def dropped(p: tl.tensor, dropout: Dropout, keep: tl.tensor) -> tl.tensor:
     """Zeros the dropped entries. The survivors' scale is left to `keep_scale`, once for each row of the result."""
-    return p if dropout is None else tl.where(kept(dropout, stream, place), p, 0.0)
+    return p if dropout is None else tl.where(keep, p, 0.0)
 
 
 @triton.jit

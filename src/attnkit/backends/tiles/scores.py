@@ -87,10 +87,10 @@ def alibi_slope(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
 def load_term(term: Strided, batch: Batch, sequence: Sequence, head: tl.tensor, place: Place, EDGE: tl.constexpr) -> tl.tensor:
     """A tile of a mask or bias, with an axis of size 1 where it broadcasts. EDGE: the keys may run past the last."""
     pointers = plane(term, sequence.batch, head)
-    if term.row is not None:
+    if term.BY_ROW:
         rows = sequence.queries if batch.score_rows is None else tl.minimum(sequence.queries, batch.score_rows)
         pointers += tl.minimum(place.query.at, rows - 1) * term.row
-    if term.column is None:
+    if not term.BY_COLUMN:
         tile = tl.load(pointers)
     elif EDGE:
         tile = tl.load(pointers + place.key.at * term.column, mask=place.key.at < sequence.key_end, other=0)
@@ -120,12 +120,11 @@ def with_terms(s: tl.tensor, terms: Terms, sequence: Sequence, place: Place, slo
 
 @triton.jit
 def masked(s: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
-    """Applies a tile of the mask, or None."""
-    if mask is not None:
-        if mask.dtype.is_floating():
-            s += mask.to(tl.float32)
-        else:
-            s = tl.where(mask != 0, s, FILL if terms.FILLED else float("-inf"))
+    """Applies a tile of the mask."""
+    if mask.dtype.is_floating():
+        s += mask.to(tl.float32)
+    else:
+        s = tl.where(mask != 0, s, FILL if terms.FILLED else float("-inf"))
     return s
 
 
@@ -133,14 +132,40 @@ def masked(s: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
 def only_visible(s: tl.tensor, batch: Batch, sequence: Sequence, place: Place, key_stop: tl.tensor) -> tl.tensor:
     """Hides the keys from `key_stop` on, those before the key range, and those outside each query's window."""
     query, key = place.query, place.key
-    visible = key.step < key_stop - key.base
-    if batch.right is not None:
-        visible &= key.step - query.step <= query.base + sequence.ahead - key.base
-    if batch.left is not None:
-        visible &= key.step - query.step >= query.base + sequence.behind - key.base
-    if batch.key_start is not None:
-        visible &= key.step >= sequence.key_start - key.base
+    if key.at.shape[0] == 1:  # Each row sees a range of the keys across it...
+        high = key_stop if batch.right is None else tl.minimum(key_stop, query.at + sequence.ahead + 1)
+        visible = key.step < high - key.base
+        if batch.left is not None:
+            visible &= key.step >= tl.maximum(sequence.key_start, query.at + sequence.behind) - key.base
+        elif batch.key_start is not None:
+            visible &= key.step >= sequence.key_start - key.base
+    else:  # ...or is seen by a range of the queries across it.
+        exists = (key.at >= sequence.key_start) & (key.at < key_stop)
+        visible = exists
+        if batch.right is not None:
+            visible = query.step >= tl.where(exists, key.at - sequence.ahead, 2**30) - query.base
+        if batch.left is not None:
+            visible &= query.step <= key.at - sequence.behind - query.base
     return tl.where(visible, s, float("-inf"))
+
+
+@triton.jit
+def scores_of(
+    products: tl.tensor, batch: Batch, terms: Terms, sequence: Sequence, head: tl.tensor, place: Place, slope: tl.tensor, EDGE: tl.constexpr
+) -> tuple:
+    """All of the above, with the terms read from global memory: the scores, and what the two functions below need."""
+    tanh = capped(products, terms)
+    if terms.bias is None:
+        s = with_terms(tanh, terms, sequence, place, slope, None)
+    else:
+        s = with_terms(tanh, terms, sequence, place, slope, load_term(terms.bias, batch, sequence, head, place, EDGE))
+    mask = 1
+    if terms.mask is not None:
+        mask = load_term(terms.mask, batch, sequence, head, place, EDGE)
+        s = masked(s, terms, mask)
+    if EDGE:
+        s = only_visible(s, batch, sequence, place, sequence.key_end)
+    return s, tanh, mask
 
 
 @triton.jit

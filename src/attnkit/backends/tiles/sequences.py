@@ -89,6 +89,12 @@ def batch_of(problem: Problem) -> Batch:
     )
 
 
+def bare_batch(problem: Problem) -> Batch:
+    """For a pass that only needs to find the queries. Leaving out the rest saves compiling it for each option."""
+    unused = ("score_rows", "score_columns", "left", "right", "q_offsets", "key_start", "key_end")
+    return batch_of(problem)._replace(**dict.fromkeys(unused))
+
+
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high).to(tl.int32)

@@ -10,8 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.tiles.dropout import keep_scale, kept
-from attnkit.backends.tiles.places import Place
+from attnkit.backends.tiles.dropout import dropped, keep_scale
 from attnkit.backends.tiles.scores import LN2, LOG2E, Terms
 from attnkit.backends.tiles.sequences import Sequence, query_origin
 from attnkit.backends.tiles.strided import plane
@@ -80,16 +79,11 @@ def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
 
 @triton.jit
 def replay(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
-    """The probabilities. `rest` is None, or `lse_rest` in powers of 2."""
-    return _power(_in_powers(s, terms) - shift, terms) if rest is None else tl.exp2((s - shift) * LOG2E - rest)
+    """The probabilities. `rest` is `lse_rest` in powers of 2."""
+    return tl.exp2(_in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
 
 
 @triton.jit
-def score_gradient(p: tl.tensor, dp: tl.tensor, delta: tl.tensor, terms: Terms, stream: tuple, place: Place) -> tuple:
-    """The probabilities that dropout left, short of `keep_scale`; and the gradient of the scores."""
-    survivors = p
-    if terms.dropout is not None:
-        keep = kept(terms.dropout, stream, place)
-        survivors = tl.where(keep, p, 0.0)
-        dp = tl.where(keep, dp, 0.0) * terms.dropout.keep_scale
-    return survivors, p * (dp - delta)
+def score_gradient(p: tl.tensor, dp: tl.tensor, delta: tl.tensor, terms: Terms, keep: tl.tensor) -> tl.tensor:
+    """Back through dropout and the softmax."""
+    return p * (dropped(dp, terms.dropout, keep) * keep_scale(terms.dropout) - delta)

@@ -16,10 +16,13 @@ class Strided(NamedTuple):
     batch_strides: Any
     head: Any
     row: Any
-    """None where a mask or bias broadcasts, like `column`."""
     column: Any
     width: Any
-    """The number of columns, if it is less than a tile's."""
+    NARROW: Any
+    """It has `width` columns, which is less than a tile."""
+    BY_ROW: Any
+    """False where a mask or bias broadcasts, like the next."""
+    BY_COLUMN: Any
 
 
 def strided(view: View, batch_shape: Shape, tile_width: int) -> Strided:
@@ -29,7 +32,7 @@ def strided(view: View, batch_shape: Shape, tile_width: int) -> Strided:
     # With other widths, whether the strides are aligned could change with the length, and so would the kernel.
     factor = vector if view.tidy and width % vector == 0 else 1
     whole = _strided(view, batch_shape, factor)
-    return whole._replace(width=None if width == tile_width else Multiple(width, factor))
+    return whole._replace(width=Multiple(width, factor), NARROW=tl.constexpr(width < tile_width))
 
 
 def broadcast(view: View | None, batch_shape: Shape) -> Strided | None:
@@ -38,23 +41,23 @@ def broadcast(view: View | None, batch_shape: Shape) -> Strided | None:
         return None
     by_row, by_column = view.step(-2) != 0, view.step(-1) != 0
     whole = _strided(view, batch_shape, ALIGNMENT // view.dtype.itemsize if by_column and view.tidy else 1)
-    return whole._replace(row=whole.row if by_row else None, column=whole.column if by_column else None)
+    return whole._replace(BY_ROW=tl.constexpr(by_row), BY_COLUMN=tl.constexpr(by_column))
 
 
 def by_row(view: View | None, batch_shape: Shape) -> Strided | None:
     """For a tensor shaped like the LSE."""
-    return view and _strided(view, batch_shape, 1)._replace(column=None)
+    return view and _strided(view, batch_shape, 1)
 
 
 def _strided(view: View, batch_shape: Shape, factor: int) -> Strided:
     sizes, strides = zip(*view.batch_axes(batch_shape), strict=True)
     head, row, *batch = (Multiple(Long(stride), factor) for stride in (view.step(-3), view.step(-2), *strides))
-    column = tl.constexpr(1) if view.strides[-1] == 1 else Long(view.strides[-1])
-    return Strided(view, sizes[:-1], tuple(batch), head, row, column, None)
+    column = tl.constexpr(1) if view.strides[-1] == 1 or view.shape[-1] == 1 else Long(view.strides[-1])
+    return Strided(view, sizes[:-1], tuple(batch), head, row, column, 0, *map(tl.constexpr, (False, True, True)))
 
 
 @triton.jit
-def unravel(index: tl.tensor, sizes: tuple, strides: tuple) -> tl.tensor:
+def unravel(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """The offset of the element that a flat index names."""
     offset = 0
     for axis in tl.static_range(len(sizes)):
@@ -70,18 +73,19 @@ def plane(x: Strided, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _address(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor) -> tuple:
-    return origin + rows * x.row + columns * x.column, live if x.width is None else live & (columns < x.width)
-
-
-@triton.jit
 def load_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The tile at `rows` [M, 1] and `columns` [1, N] from `origin`, with zeros in the rows that are not `live`."""
-    pointers, inside = _address(x, origin, rows, columns, live)
-    return tl.load(pointers, mask=inside, other=0.0)
+    """The tile at `rows` [M, 1] and `columns` [1, N] from `origin`. Rows that are not `live` are 0; None means all are."""
+    pointers = origin + (rows * x.row + columns * x.column)
+    if x.NARROW:
+        tile = tl.load(pointers, mask=columns < x.width if live is None else live & (columns < x.width), other=0.0)
+    elif live is not None:
+        tile = tl.load(pointers, mask=live, other=0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile
 
 
 @triton.jit
 def store_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, tile: tl.tensor) -> None:
-    pointers, inside = _address(x, origin, rows, columns, live)
-    tl.store(pointers, tile, mask=inside)
+    pointers = origin + (rows * x.row + columns * x.column)
+    tl.store(pointers, tile, mask=live & (columns < x.width) if x.NARROW else live)

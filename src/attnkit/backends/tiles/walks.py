@@ -103,3 +103,20 @@ def query_walk(sequence: Sequence, alive: tl.tensor, key: tl.tensor, KEYS: tl.co
 @triton.jit
 def at_edge(walk: Walk, step: tl.tensor) -> tl.tensor:
     return (step < walk.clear_first) | (step >= walk.clear_last)
+
+
+@triton.jit
+def part_length(walk: Walk, EDGE: tl.constexpr) -> tl.tensor:
+    """A walk in two parts, for a kernel that gives each its own loop: the steps at the edges, or those between."""
+    clear = walk.clear_last - walk.clear_first
+    return walk.last - walk.first - clear if EDGE else clear
+
+
+@triton.jit
+def part_step(walk: Walk, index: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    if EDGE:
+        step = walk.first + index
+        step += tl.where(step < walk.clear_first, 0, walk.clear_last - walk.clear_first)
+    else:
+        step = walk.clear_first + index
+    return step

@@ -1,0 +1,65 @@
+"""The Hopper back end: Gluon kernels for sm_90, with TMA, wgmma and warp specialisation."""
+
+import functools
+import warnings
+
+import torch
+import triton
+
+from attnkit.backends.triton.probabilities import probabilities
+from attnkit.machine import Machine
+from attnkit.plan import Plan
+from attnkit.problem import Gradients, Outputs, Problem, Saved
+from attnkit.view import View
+
+__all__ = ["backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+
+TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
+"""Gluon changes between releases, so the kernels are imported only once the version is known to be one of these."""
+
+MAX_HEAD_SIZE = 128
+
+
+def unavailable(machine: Machine) -> str | None:
+    if (machine.kind, machine.arch) != ("cuda", 90):
+        return "it needs an sm_90 GPU"
+    return "TRITON_INTERPRET is set, and Gluon has no interpreter" if triton.knobs.runtime.interpret else _wrong_triton()
+
+
+@functools.cache
+def _wrong_triton() -> str | None:
+    if ".".join(triton.__version__.split(".")[:2]) in TRITON_VERSIONS:
+        return None
+    reason = f"Triton is {triton.__version__}, and it needs {TRITON_VERSIONS[0]} to {TRITON_VERSIONS[-1]}"
+    warnings.warn(f"attnkit's Hopper back end is off: {reason}. The slower portable kernels will serve.", stacklevel=1)
+    return reason
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        return f"the dtype is {problem.dtype}, and it takes bfloat16 and float16"
+    if (size := max(problem.dim, problem.v_dim)) > MAX_HEAD_SIZE:
+        return f"the head size is {size}, and it takes up to {MAX_HEAD_SIZE}"
+    return None
+
+
+def describe(problem: Problem) -> str:
+    from attnkit.backends.hopper.tuning import backward_tiles, forward_tiles
+
+    ahead, back = forward_tiles(problem), backward_tiles(problem)
+    return (
+        f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages\n"
+        f"backward: {back.queries} x 128 tiles, 2 warpgroups, {back.stages} stages"
+    )
+
+
+def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
+    from attnkit.backends.hopper.forward_kernel import plan_forward
+
+    plan_forward(plan, problem, outputs)
+
+
+def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
+    from attnkit.backends.hopper.backward_kernel import plan_backward
+
+    plan_backward(plan, problem, saved, gradients)

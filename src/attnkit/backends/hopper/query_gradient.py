@@ -1,0 +1,109 @@
+"""How dq is summed over the programs that own its keys.
+
+A warpgroup's share of dq is a *piece* of 64 queries. It goes through shared memory to a warp that adds it, by TMA,
+to an fp32 buffer; a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
+registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
+
+For a repeatable sum, each piece has a counter that admits the key tiles in rising order. The first then stores and
+does not add, so the buffer needs no clearing.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkit.backends.launch import Descriptor, launch
+from attnkit.backends.passes.row_stats import RowStats, stats_tile
+from attnkit.backends.tiles.schedule import Schedule, lane_tiles, lanes, query_work, schedule_of
+from attnkit.backends.tiles.sequences import Batch, bare_batch, open_sequence, query_origin
+from attnkit.backends.tiles.strided import Strided, store_rows, strided
+from attnkit.plan import Plan
+from attnkit.problem import Problem
+from attnkit.view import View
+
+LINE = gl.constexpr(128)
+"""The buffer is addressed in lines of this many floats: four for each thread of a warp."""
+
+
+class Pieces(NamedTuple):
+    """How a tile of dq is cut."""
+
+    turns: Any
+    """The counters, or None if the order is free."""
+    COUNT: Any
+    """For each tile. Two lie one above the other in a tile of 128 queries, and side by side in one of 64."""
+    WIDTH: Any
+
+
+def open_sums(plan: Plan, problem: Problem, queries: int, width: int, count: int, ordered: bool) -> tuple[View, Pieces]:
+    """The fp32 buffer, with a row for each tile of queries."""
+    tiles = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, queries)
+    turns = plan.empty((tiles, count), torch.int32) if ordered else None
+    pieces = Pieces(turns, gl.constexpr(count), gl.constexpr(queries * width // (64 * count)))
+    return plan.empty((tiles, queries * width), torch.float32), pieces
+
+
+def sums_map(sums: View, pieces: Pieces) -> Descriptor:
+    """Axes (piece, line, float)."""
+    block = (1, 64 * pieces.WIDTH.value // LINE.value, LINE.value)
+    shape, strides = (sums.shape[0] * pieces.COUNT.value, *block[1:]), (block[1] * block[2], block[2], 1)
+    return Descriptor(View(sums.slot, sums.dtype, shape, strides), block, gl.NVMMASharedLayout(0, 32, rank=3))
+
+
+def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
+    schedule = schedule_of(problem, problem.heads, problem.queries, stats.BLOCK.value)._replace(section=1, shortfall=0)
+    result = strided(dq, problem.batch_shape, sums.shape[1] // stats.BLOCK.value)
+    arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
+    launch(plan, problem.machine, _finish_dq, schedule.total, *arguments, num_warps=4)
+
+
+@gluon.jit
+def in_register_order(piece: gl.tensor) -> gl.tensor:
+    """Moves no data. Row = (warp, half, lane / 4) and column = (block, lane % 4, pair) in a wgmma's result."""
+    WIDTH: gl.constexpr = piece.shape[1]
+    return piece.reshape(4, 2, 8, WIDTH // 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(64 * WIDTH // LINE, LINE)
+
+
+@triton.jit
+def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return flat.reshape(4, WIDTH // 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5).reshape(64, WIDTH)
+
+
+@gluon.jit
+def await_turn(counter: gl.tensor, turn: gl.tensor) -> None:
+    SPIN: gl.constexpr = "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; } fence.proxy.async.global;"
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, turn], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(counter: gl.tensor) -> None:
+    """Waits until this warp's copies have reached global memory, and not only left shared memory."""
+    DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
+    gl.atomic_add(counter, 1, sem="release")
+
+
+@triton.jit
+def _finish_dq(
+    sums: tl.tensor, pieces: Pieces, stats: RowStats, batch: Batch, schedule: Schedule, dq: Strided, scale: tl.tensor
+) -> None:
+    # Backwards, to start with what the main kernel left in L2.
+    work = query_work(schedule, batch, schedule.total - 1 - tl.program_id(0), stats.BLOCK)
+    sequence = open_sequence(batch, work.sequence)
+    if work.tile * stats.BLOCK >= sequence.queries:
+        return
+    first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
+    for index in tl.static_range(pieces.COUNT):
+        at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
+        if pieces.turns is None:
+            flat = tl.load(at)
+        else:
+            flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
+        rows = work.tile * stats.BLOCK + (64 * index if stats.BLOCK > 64 else 0) + tl.arange(0, 64)[:, None]
+        columns = (0 if stats.BLOCK > 64 else pieces.WIDTH * index) + tl.arange(0, pieces.WIDTH)[None, :]
+        piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)
+        store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece)

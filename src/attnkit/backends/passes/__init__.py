@@ -1,0 +1,1 @@
+"""Kernels in plain Triton that run before or after the main ones, for both GPU back ends."""

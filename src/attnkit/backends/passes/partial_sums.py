@@ -1,0 +1,34 @@
+"""Splits a sum among programs when there would be too few of them, and adds their fp32 parts in a fixed order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from attnkit.backends.tiles.schedule import lane_tiles, lanes
+from attnkit.plan import Plan
+from attnkit.problem import Gradients, Problem
+from attnkit.view import View
+
+WAVES = 1.9
+"""Nearly two tiles for each SM: under a causal mask, a long one and a short one."""
+
+
+def head_splits(problem: Problem, block: int) -> int:
+    """Among how many programs a key tile's query heads are shared."""
+    tiles = lanes(problem, problem.kv_heads) * lane_tiles(problem, problem.keys, block)
+    divisors = (count for count in range(1, problem.group) if problem.group % count == 0)
+    return next((count for count in divisors if tiles * count >= WAVES * problem.machine.processors), problem.group)
+
+
+@contextmanager
+def key_gradient_parts(plan: Plan, gradients: Gradients[View], splits: int) -> Iterator[tuple[View, ...]]:
+    """dk and dv with `splits` heads in place of each. The steps that add them up follow the block's own."""
+    wholes = (gradients.dk, gradients.dv)
+    if splits == 1:
+        yield wholes
+        return
+    parts = tuple(plan.empty((*x.shape[:-3], x.shape[-3] * splits, *x.shape[-2:]), torch.float32) for x in wholes)
+    yield parts
+    for whole, part in zip(wholes, parts, strict=True):
+        plan.call(lambda whole, part: whole.copy_(part.unflatten(-3, (-1, splits)).sum(-3)), whole, part)

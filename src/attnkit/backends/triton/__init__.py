@@ -1,0 +1,34 @@
+"""The portable back end: plain Triton, for NVIDIA from Ampere on and for AMD. It takes every option."""
+
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from attnkit.backends.triton.backward import backward
+from attnkit.backends.triton.forward import forward, portable_forward
+from attnkit.backends.triton.probabilities import probabilities
+from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.machine import Machine
+from attnkit.problem import Problem
+
+__all__ = ["backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+
+
+def unavailable(machine: Machine) -> str | None:
+    if machine.kind == "cuda" and int(machine.arch) < 80:
+        return f"the GPU is sm_{machine.arch}, and it needs sm_80 or later"
+    if not machine.is_gpu and not (machine.kind == "cpu" and isinstance(portable_forward, InterpretedFunction)):
+        return "it needs a GPU, or CPU tensors and TRITON_INTERPRET=1"
+    return None
+
+
+def declines(problem: Problem) -> str | None:
+    if torch.float64 in (problem.dtype, problem.out_dtype):
+        return "it does not compute in float64"
+    if problem.dtype == torch.bfloat16 and not problem.machine.is_gpu:
+        return "Triton's interpreter multiplies bfloat16 wrongly"
+    return None
+
+
+def describe(problem: Problem) -> str:
+    tiles = {kernel: choose_tiles(problem, kernel) for kernel in ("forward", "dq", "dkdv")}
+    return "\n".join(f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items())

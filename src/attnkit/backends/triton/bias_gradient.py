@@ -1,0 +1,161 @@
+"""The bias's gradient, in its own shape.
+
+A program owns a tile of the bias, and rebuilds the scores' gradient for each batch entry and head that shares it.
+That repeats two matrix products, but needs neither atomics nor an Sq x Sk buffer for each entry.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attnkit.backends.launch import launch
+from attnkit.backends.passes.row_stats import RowStats, load_stats, stats_origin
+from attnkit.backends.tiles.dropout import kept, open_stream
+from attnkit.backends.tiles.places import Place, across, down
+from attnkit.backends.tiles.scores import Terms, alibi_slope, capped, load_term, masked, only_visible, terms_of, through_mask, with_terms
+from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
+from attnkit.backends.tiles.softmax import replay, score_gradient
+from attnkit.backends.tiles.strided import plane, unravel
+from attnkit.backends.tiles.walks import key_walk
+from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of
+from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.plan import Plan
+from attnkit.problem import Problem
+from attnkit.view import View, row_major
+
+
+class Lanes(NamedTuple):
+    """Some of the axes of (batch..., head), as `unravel` takes them to give batch * heads + head."""
+
+    total: Any
+    sizes: Any
+    strides: Any
+
+
+class Result(NamedTuple):
+    """A contiguous buffer (splits, owners, rows, columns). An extent is None where the bias broadcasts."""
+
+    pointer: Any
+    splits: Any
+    rows: Any
+    columns: Any
+
+
+def _lanes(problem: Problem, chosen: list[bool]) -> Lanes:
+    full = problem.score_shape[:-2]
+    sizes = tuple(size if keep else 1 for size, keep in zip(full, chosen, strict=True))
+    merged, strides = zip(*View(0, torch.int32, sizes, row_major(full)).batch_axes(sizes), strict=True)
+    return Lanes(math.prod(sizes), merged[:-1], strides)
+
+
+def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbias: View) -> None:
+    if 0 in problem.score_shape:
+        plan.call(torch.Tensor.zero_, dbias)
+        return
+    tiles = choose_tiles(problem, "dbias")
+    queries, keys = min(tiles.owned, stats.BLOCK.value), tiles.streamed
+    *leading, rows, columns = dbias.shape
+    owners, sharers = (_lanes(problem, [(size > 1) == own for size in leading]) for own in (True, False))
+    programs = owners.total * triton.cdiv(rows, queries) * triton.cdiv(columns, keys)
+    splits = min(sharers.total, triton.cdiv(4 * problem.machine.processors, programs))
+    parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
+    result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
+    arguments = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), owners, sharers, result)
+    extent, config = problem.score_shape[-2:], config_of(problem, queries, keys)
+    launch(plan, problem.machine, portable_dbias, programs * splits, *arguments, extent, config, **launch_options(tiles))
+    if splits > 1:
+        plan.call(lambda whole, parts: whole.copy_(parts.sum(0)), dbias, parts)
+
+
+@triton.jit
+def _share(index: tl.tensor, own: tl.tensor, extent: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """On one axis of the scores: the positions that this program sums over, and what is left of its index."""
+    if own is None:
+        low, high = index * 0, extent
+    else:
+        low = index % tl.cdiv(own, BLOCK) * BLOCK
+        high, index = low + 1, index // tl.cdiv(own, BLOCK)
+    return low, high, index
+
+
+@triton.jit
+def portable_dbias(
+    x: Operands, stats: RowStats, batch: Batch, terms: Terms, owners: Lanes, sharers: Lanes, result: Result, extent: tl.tuple, config: Config
+) -> None:
+    first_key, last_key, index = _share(tl.program_id(0), result.columns, extent[1], config.KEYS)
+    first_row, last_row, index = _share(index, result.rows, extent[0], config.QUERIES)
+    own_lane = unravel(index % owners.total, owners.sizes, owners.strides)
+    # Where all sequences have one shape, any of them tells which tiles are hidden and where the bias ends.
+    ALIKE: tl.constexpr = batch.query_edges is None and batch.q_offsets is None and batch.key_start is None and batch.key_end is None
+    model = open_sequence(batch, own_lane // batch.heads)
+
+    total = tl.zeros([config.QUERIES, config.KEYS], tl.float32)
+    for row in range(first_row, last_row, config.QUERIES):
+        for key in range(first_key, last_key, config.KEYS):
+            row, key = tl.multiple_of(row, config.QUERIES), tl.multiple_of(key, config.KEYS)
+            place = Place(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
+            count = sharers.total
+            if ALIKE:
+                walk = key_walk(model, None, 0, row, config.QUERIES, config.KEYS)
+                count = tl.where((walk.first * config.KEYS <= key) & (key < walk.last * config.KEYS), count, 0)
+            bias = _bias_tile(terms, own_lane // batch.heads, own_lane % batch.heads, place, extent)
+            for sharer in range(index // owners.total, count, result.splits):
+                lane = own_lane + unravel(sharer, sharers.sizes, sharers.strides)
+                total += _score_gradient(x, stats, batch, terms, lane, row, key, place, bias, config)
+
+    at = index.to(tl.int64)
+    inside = True
+    if result.rows is None:
+        total = tl.sum(total, 0, keep_dims=True)
+        at += tl.zeros([1, 1], tl.int64)
+    else:
+        rows = first_row + tl.arange(0, config.QUERIES)[:, None]
+        at, inside = at * result.rows + rows, rows < result.rows
+    if result.columns is None:
+        total = tl.sum(total, 1, keep_dims=True)
+    else:
+        columns = first_key + tl.arange(0, config.KEYS)[None, :]
+        at, inside = at * result.columns + columns, (columns < result.columns) & inside
+    tl.store(result.pointer + at, total, mask=inside)
+
+
+@triton.jit
+def _bias_tile(terms: Terms, batch: tl.tensor, head: tl.tensor, place: Place, extent: tl.tuple) -> tl.tensor:
+    """Read once for all who share it, so up to the bias's own edges and not to a sequence's."""
+    pointers = plane(terms.bias, batch, head)
+    if terms.bias.BY_ROW:
+        pointers += tl.minimum(place.query.at, extent[0] - 1) * terms.bias.row
+    if terms.bias.BY_COLUMN:
+        pointers += tl.minimum(place.key.at, extent[1] - 1) * terms.bias.column
+    return tl.load(pointers)
+
+
+@triton.jit
+def _score_gradient(
+    x: Operands, stats: RowStats, batch: Batch, terms: Terms, lane: tl.tensor, row: tl.tensor, key: tl.tensor, place: Place, bias: tl.tensor, config: Config
+) -> tl.tensor:
+    sequence, head = open_sequence(batch, lane // batch.heads), lane % batch.heads
+    kv_head, start, end = head // batch.group, sequence.key_start, sequence.key_end
+    q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
+    dout = load_tile(x.dout, query_origin(x.dout, sequence, head), row, 0, sequence.queries, config.QUERIES, config.DV, True)
+    k = load_tile(x.k, key_origin(x.k, sequence, kv_head), key, start, end, config.KEYS, config.D, True)
+    v = load_tile(x.v, key_origin(x.v, sequence, kv_head), key, start, end, config.KEYS, config.DV, True)
+    # A packed sequence may end before this tile, and then has no statistics for it.
+    safe_rows = tl.where(row < sequence.queries, row, 0) + tl.arange(0, config.QUERIES)[:, None]
+    shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, head) + safe_rows)
+
+    products = tl.dot(q, k.T, input_precision=config.PRECISION)
+    dp = tl.dot(dout.to(q.dtype), v.T, input_precision=config.PRECISION)
+    s = with_terms(capped(products, terms), terms, sequence, place, alibi_slope(terms, sequence, head), bias)
+    mask = 1
+    if terms.mask is not None:
+        mask = load_term(terms.mask, batch, sequence, head, place, True)
+        s = masked(s, terms, mask)
+    p = replay(only_visible(s, batch, sequence, place, end), shift, rest, terms)
+    ds = score_gradient(p, dp, delta, terms, kept(terms.dropout, open_stream(terms.dropout, sequence, head), place))
+    if batch.query_edges is not None:
+        ds = tl.where(place.query.at < sequence.queries, ds, 0.0)
+    return through_mask(ds, terms, mask)
