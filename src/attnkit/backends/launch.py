@@ -8,6 +8,7 @@ multiple of 16. Here an argument's Python type alone says what the compiler may 
     float                fp32                 Multiple   an integer with a known factor
 """
 
+import collections
 import functools
 import importlib
 from collections.abc import Callable
@@ -65,7 +66,7 @@ def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments:
     if isinstance(kernel, InterpretedFunction):
         plan.steps.append(lambda slots: kernel[(programs,)](*_interpreted(arguments, slots)))
     else:
-        plan.steps.append(Launch(plan.device, machine, kernel, programs, arguments, options))
+        plan.steps.append(Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options))
 
 
 @dataclass
@@ -112,6 +113,23 @@ def _compile(kernel: Any, _device: torch.device, target: GPUTarget, types: Any, 
 
 def _like(group: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
     return tuple.__new__(type(group), members)
+
+
+def _sealed(value: Any) -> Any:
+    """Ends each named tuple with a constant.
+
+    Triton 3.6 recomputes a tuple's type only when one of its own members is set, and sets the constants last. Without
+    one at the very end, those of a nested tuple would be missing from that type, and turn into None in a branch.
+    """
+    if not isinstance(value, tuple):
+        return value
+    members = [_sealed(member) for member in value]
+    return _with_end(type(value))(*members, tl.constexpr(0)) if hasattr(value, "_fields") else tuple(members)
+
+
+@functools.cache
+def _with_end(kind: Any) -> Any:
+    return collections.namedtuple(kind.__name__, (*kind._fields, "END"))
 
 
 def _types(value: Any, path: Shape, facts: list[Any]) -> Any:

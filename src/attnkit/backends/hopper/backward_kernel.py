@@ -105,7 +105,7 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
             *(token_map(problem, view, tiles.queries, width) for view in (q, dout)),
             *(token_map(problem, view, 64, width) for view in (k, v)),
             Descriptor(flat, (tiles.queries,), gl.NVMMASharedLayout(0, 32, rank=1)),
-            *term_maps(problem, tiles.queries, 64),
+            *term_maps(problem, tiles.queries, 64, room=2 if width == 128 else 6),
             sums_map(sums, pieces),
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )

@@ -42,15 +42,22 @@ def staged_bytes(problem: Problem) -> int:
     return sum(x.dtype.itemsize for x in (problem.inputs.bias, problem.inputs.mask) if x and is_staged(problem, x))
 
 
-def term_maps(problem: Problem, queries: int, keys: int) -> list[Descriptor | None]:
-    """For the bias and the mask."""
+def term_maps(problem: Problem, queries: int, keys: int, room: int = 8) -> list[Descriptor | None]:
+    """For the bias and the mask, as far as shared memory has `room` for them, in bytes for each score."""
 
     def term_map(view: View) -> Descriptor:
         shape, strides = (_planes(view), *view.shape[-2:]), (ALIGNMENT // view.dtype.itemsize, view.strides[-2], 1)
         block = (1, queries, keys)
         return Descriptor(replace(view, shape=shape, strides=strides), block, swizzled(block, view.dtype))
 
-    return [term_map(x) if x and is_staged(problem, x) else None for x in (problem.inputs.bias, problem.inputs.mask)]
+    maps: list[Descriptor | None] = []
+    for view in (problem.inputs.bias, problem.inputs.mask):
+        if view and is_staged(problem, view) and view.dtype.itemsize <= room:
+            maps.append(term_map(view))
+            room -= view.dtype.itemsize
+        else:
+            maps.append(None)
+    return maps
 
 
 @gluon.jit
