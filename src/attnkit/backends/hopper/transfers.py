@@ -2,10 +2,15 @@
 
 A tensor map clips a copy only at the end of an axis, but a packed sequence or a key range ends in the middle of the
 token axis. What follows may be NaN, and 0 x NaN is NaN. So a map here has the token axis twice, as (end, row) with
-the same stride, and starts T tokens early, T being the axis's length. Token `end - n` then has the coordinates
-(end, T - n), and every row from `end` on is out of bounds: a load gives zeros, and a store leaves memory alone.
+the same stride. Token `end - n` is given the coordinates (end, FAR - n), and the row axis stops at FAR: from `end`
+on, a load gives zeros and a store leaves memory alone.
+
+Those FAR rows have to be taken off again. The map's base cannot do it, as it must be mapped memory, and strides cannot
+be negative. So one more axis steps forward until the address wraps round 2^64. That leaves one of TMA's five axes,
+the lane, for the batch and the head together.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +29,8 @@ from attnkit.view import ALIGNMENT, Shape, View
 
 TensorMap = tma.tensor_descriptor
 
+FAR = gl.constexpr(2**30)
+
 DTYPES = {torch.bool: gl.uint8, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 
 
@@ -31,8 +38,16 @@ def swizzled(block: Shape, dtype: torch.dtype) -> Any:
     return gl.NVMMASharedLayout.get_default_for(list(block), DTYPES[dtype])
 
 
+def _lanes(problem: Problem, view: View) -> tuple[int, int, int, int]:
+    """The lane axis's size and stride, and how many lanes apart two batch entries and two heads lie."""
+    batch, batch_stride = view.batch_axes(problem.batch_shape)[0]
+    stride = math.gcd(batch_stride, view.step(-3))
+    by_batch, by_head = (step // max(stride, 1) for step in (batch_stride, view.step(-3)))
+    return (batch - 1) * by_batch + (view.shape[-3] - 1) * by_head + 1, stride, by_batch, by_head
+
+
 def mappable(problem: Problem, view: View) -> bool:
-    return view.tidy and len(view.batch_axes(problem.batch_shape)) == 1
+    return view.tidy and len(view.batch_axes(problem.batch_shape)) == 1 and _lanes(problem, view)[0] < FAR.value
 
 
 def staged(plan: Plan, problem: Problem, view: View) -> View:
@@ -47,13 +62,15 @@ def staged(plan: Plan, problem: Problem, view: View) -> View:
 
 
 def token_map(problem: Problem, view: View, rows: int, width: int) -> Descriptor:
-    """Axes (batch, head, end, row, column), for tiles of rows x width. Columns past the head size are clipped too."""
-    ((batch, batch_stride),) = view.batch_axes(problem.batch_shape)
-    heads, tokens, columns = view.shape[-3:]
-    row = view.step(-2)
-    shape, strides = (batch, heads, tokens + 1, tokens, columns), (batch_stride, view.step(-3), row, row, 1)
+    """Axes (wrap, lane, end, row, column), for tiles of rows x width. Columns past the head size are clipped too.
+
+    The wrap and end axes only have to be long enough, so their sizes also tell the kernel how to find a lane.
+    """
+    lanes, lane, by_batch, by_head = _lanes(problem, view)
+    row, far = view.step(-2), FAR.value
+    shape = (far + 1 + by_batch, lanes, far + 1 + by_head, far, view.shape[-1])
+    mapped = replace(view, shape=shape, strides=(2**64 // far - row, lane, row, row, 1))
     block = (1, 1, 1, rows, width)
-    mapped = replace(view, shape=shape, strides=strides, offset=view.offset - tokens * row)
     return Descriptor(mapped, block, swizzled(block, view.dtype))
 
 
@@ -83,8 +100,14 @@ def key_extent(sequence: Sequence, tile: gl.tensor, BLOCK: gl.constexpr) -> tupl
 
 
 @gluon.jit
+def _coordinates(tokens: TensorMap, rows: gl.tuple) -> tuple:
+    lane = rows[0] * (tokens.shape[0] - FAR - 1) + rows[1] * (tokens.shape[2] - FAR - 1)
+    return FAR, lane, rows[2], FAR - rows[3], 0
+
+
+@gluon.jit
 def load(tokens: TensorMap, rows: gl.tuple, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
-    tma_load(tokens, [rows[0], rows[1], rows[2], tokens.shape[3] - rows[3], 0], barrier, tile)
+    tma_load(tokens, _coordinates(tokens, rows), barrier, tile)
 
 
 @gluon.jit
@@ -94,4 +117,4 @@ def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, rows: gl.tu
 
 @gluon.jit
 def store(tokens: TensorMap, rows: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
-    tma_store(tokens, [rows[0], rows[1], rows[2], tokens.shape[3] - rows[3], 0], tile)
+    tma_store(tokens, _coordinates(tokens, rows), tile)
