@@ -1,0 +1,173 @@
+"""Ring attention: queries stay, keys and values travel from rank to rank, and the partial results are merged."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal, Unpack, overload
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from attnkit import attention, attention_backward, merge, use_backend
+from attnkit.functional.arguments import AttentionOptions
+from attnkit.parallel.blocks import Block, Schedule, block_options, schedule
+from attnkit.parallel.calls import axes, check_call
+from attnkit.parallel.groups import Group, process_group, together
+from attnkit.parallel.transfers import Arrival, shift
+from attnkit.problem import Inputs, Options
+
+
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    zigzag: bool = False,
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
+) -> Tensor: ...
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    zigzag: bool = False,
+    return_lse: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> tuple[Tensor, Tensor]: ...
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    zigzag: bool = False,
+    return_lse: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """This rank's shard of `attention` over the whole sequence. Every rank calls it, and runs its backward.
+
+    Args:
+        q, k, v: This rank's shards, as `shard` cuts them.
+        group: A process group or a one-dimensional DeviceMesh. By default, all ranks.
+        zigzag: Whether the shards were cut with `zigzag=True`, which gives each rank the same causal work.
+        return_lse: Also return the LSE of this rank's queries.
+        options: Those of `attention`, for the whole sequence and the same on every rank. The gradients of `bias` and
+            `sinks` are this rank's share. A packed batch takes no `mask` or `bias`.
+    """
+    group = process_group(group)
+    if options.get("cu_seqlens_k") is options.get("cu_seqlens_q"):
+        options["cu_seqlens_k"] = None  # The schedule depends on this, so the ranks have to compare it.
+    call = {"the function": "ring_attention", "q": q, "k": k, "v": v, "zigzag": zigzag, "return_lse": return_lse}
+    with together(group, {**call, **options}):
+        for name in ("mask", "bias"):
+            if options.get("layout") == "thd" and options.get(name) is not None:
+                raise ValueError(f"{name} is given with layout 'thd'; only ulysses_attention takes the two together")
+        inputs, settled = check_call(q, k, v, group.size(), zigzag, return_lse, options)
+    steps = schedule(inputs, settled, group.rank(), group.size(), zigzag)
+    out, lse = _Ring.apply(group, steps, settled, *inputs)
+    return (out, lse) if return_lse else out
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: ProcessGroup, steps: Schedule, options: Options, *inputs: Any) -> tuple[Tensor, ...]:
+        out, lse = _forward(group, steps, options, Inputs._make(inputs))
+        ctx.save_for_backward(*inputs, out, lse)
+        ctx.set_materialize_grads(False)
+        ctx.call = group, steps, options
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("ring_attention does not offer a double backward, which create_graph asks for")
+        *inputs, out, lse = ctx.saved_tensors
+        group, steps, options = ctx.call
+        dout = torch.zeros_like(out) if dout is None else dout
+        # The settings that held in the forward, and not those around the call to backward.
+        backend = use_backend(options.backend) if options.backend else contextlib.nullcontext()
+        with backend, torch.autocast(out.device.type, enabled=False):
+            return None, None, None, *_backward(group, steps, options, Inputs._make(inputs), out, lse, dout, dlse)
+
+
+def _circulate(
+    group: ProcessGroup, steps: Schedule, k: Tensor, v: Tensor
+) -> Iterator[tuple[tuple[Block, ...], Tensor, Tensor]]:
+    """Each step's blocks, keys and values. The next step's travel while the caller computes."""
+    for blocks in steps[:-1]:
+        arrival = shift(group, (k, v), 1)
+        yield blocks, k, v
+        k, v = arrival()
+    yield steps[-1], k, v
+
+
+def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor]) -> tuple[Tensor, Tensor]:
+    q, dim, exact = inputs.q, axes(options.layout)[0], torch.promote_types(inputs.q.dtype, torch.float32)
+    parts: dict[int, list[tuple[Tensor, Tensor]]] = {}  # for each chunk of queries, in the shard's order
+    for blocks, k, v in _circulate(group, steps, inputs.k, inputs.v):
+        for block in blocks:
+            rows, columns = block
+            keywords = block_options(inputs, options, group.size(), block)
+            operands = rows.of(q, dim), columns.of(k, dim), columns.of(v, dim)
+            parts.setdefault(rows.slot, []).append(attention(*operands, **keywords, out_dtype=exact, return_lse=True))
+        for found in parts.values():
+            if len(found) > 1:
+                found[:] = [merge(*zip(*found, strict=True), layout=options.layout)]
+    outs, lses = zip(*(found[0] for found in parts.values()), strict=True)
+    return torch.cat([out.to(options.out_dtype or q.dtype) for out in outs], dim), torch.cat(lses, -1)
+
+
+def _backward(
+    group: ProcessGroup,
+    steps: Schedule,
+    options: Options,
+    inputs: Inputs[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+) -> Inputs[Tensor]:
+    """The sums of dk and dv follow their keys one step behind, so they too travel during a computation."""
+
+    def zeros(x: Any) -> Any:
+        return None if x is None else x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+
+    q, dim, last = inputs.q, axes(options.layout)[0], len(steps) - 1
+    dq, dsinks = zeros(q), zeros(inputs.sinks)
+    dbias = zeros(inputs.bias) if inputs.bias is not None and inputs.bias.requires_grad else None
+    arrival = None
+    for step, (blocks, k, v) in enumerate(_circulate(group, steps, inputs.k, inputs.v)):
+        dk, dv = zeros(k), zeros(v)
+        for block in blocks:
+            rows, columns = block
+            share = attention_backward(
+                *(rows.of(dout, dim), rows.of(q, dim), columns.of(k, dim), columns.of(v, dim)),
+                *(rows.of(out, dim), rows.of(lse, -1)),
+                dlse=None if dlse is None else rows.of(dlse, -1),
+                out_dtype=dq.dtype,
+                **block_options(inputs, options, group.size(), block),
+            )
+            rows.of(dq, dim).add_(share.dq)
+            columns.of(dk, dim).add_(share.dk)
+            columns.of(dv, dim).add_(share.dv)
+            if dbias is not None and share.dbias is not None:
+                block.of(dbias).add_(share.dbias)
+            if share.dsinks is not None:
+                dsinks += share.dsinks
+        if step == 0:
+            own = dk, dv
+        else:
+            arrival = shift(group, _add((dk, dv), arrival), 1 if step < last else -last)  # The last hop goes home.
+    return Inputs(dq, *_add(own, arrival), dbias, dsinks)  # Autograd rounds each to its input's dtype.
+
+
+def _add(sums: tuple[Tensor, Tensor], arrival: Arrival | None) -> tuple[Tensor, Tensor]:
+    if arrival is not None:
+        for total, theirs in zip(sums, arrival(), strict=True):
+            total += theirs
+    return sums
