@@ -40,6 +40,17 @@ def attend_in_checkpoint(*arguments, **options):
     return attend(*arguments, wrap=wrap, **options)
 
 
+def attend_compiled(method, inputs, dout):
+    def model(q, k, v):
+        q, k, v = (parallel.shard(x, zigzag=True) for x in (q, k, v))
+        return parallel.gather(getattr(parallel, method)(q, k, v, causal=True, zigzag=True), zigzag=True), None
+
+    results = differentiate(torch.compile(model, backend="eager"), inputs, dout / dist.get_world_size())
+    for name in inputs:
+        dist.all_reduce(results[f"d{name}"])
+    return results
+
+
 def attend_in_autocast(*arguments, **options):
     return attend(*arguments, wrap=torch.autocast("cpu", torch.bfloat16), **options)
 

@@ -119,6 +119,11 @@ def test_autocast_applies_in_the_forward_only(ranks, method):
     assert_right(ranks.run(jobs.attend_before_autocast, method, inputs, dout.float())[0], inputs, dout.float())
 
 
+def test_inside_a_compiled_model(ranks, method):
+    inputs, dout = qkv(), randn(2, S, 8, 16)
+    assert_right(ranks.run(jobs.attend_compiled, method, inputs, dout)[0], inputs, dout, causal=True)
+
+
 def test_inference_mode(ranks, method):
     inputs = qkv()
     want, _ = reference.attention(**inputs, causal=True)

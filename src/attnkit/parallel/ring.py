@@ -39,6 +39,7 @@ def ring_attention(
     return_lse: Literal[True],
     **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch.compiler.disable
 def ring_attention(
     q: Tensor,
     k: Tensor,

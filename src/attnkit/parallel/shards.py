@@ -25,6 +25,7 @@ def shard(x: Tensor, dim: int = 1, *, group: Group = None, zigzag: bool = False)
     return torch.cat([chunks[index] for index in chunks_of(group.rank(), group.size(), zigzag)], dim)
 
 
+@torch.compiler.disable
 def gather(x: Tensor, dim: int = 1, *, group: Group = None, zigzag: bool = False) -> Tensor:
     """The inverse of `shard`: the whole sequence, on every rank. The backward adds up the ranks' gradients."""
     group = process_group(group)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal, Unpack, overload
 
+import torch
 from torch import Tensor
 
 from attnkit import attention
@@ -37,6 +38,7 @@ def ulysses_attention(
     return_lse: Literal[True],
     **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch.compiler.disable
 def ulysses_attention(
     q: Tensor,
     k: Tensor,
