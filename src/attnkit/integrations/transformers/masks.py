@@ -1,0 +1,109 @@
+"""The mask that travels from a model to its layers.
+
+transformers expects a 4-D tensor, and some models compute with it. So this one has the value of eager attention's
+mask, and carries the `Ranges` that say the same. Whatever is computed from it is an ordinary dense mask.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask
+
+from attnkit.integrations.transformers.ranges import Ranges, Rule, describe
+
+_METADATA = frozenset(
+    "__len__ device dim dtype element_size get_device grad grad_fn is_cpu is_cuda is_floating_point is_leaf "
+    "is_meta is_nested is_sparse layout ndim numel requires_grad shape size".split()
+)
+
+
+def create_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Rule = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> Tensor | None:
+    """The function for `AttentionMaskInterface`."""
+    shape = (batch_size, q_length, kv_length)
+    ranges = describe(mask_function, shape, q_offset, kv_offset, attention_mask)
+    hides_nothing = mask_function is bidirectional_mask_function and ranges is not None and not ranges.options
+    if hides_nothing and hints.get("allow_is_bidirectional_skip"):
+        return None
+    dense = functools.partial(
+        eager_mask,
+        *shape,
+        q_offset=q_offset.clone() if isinstance(q_offset, Tensor) else q_offset,  # a static cache advances it in place
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        dtype=dtype,
+        device=device,
+        use_vmap=hints.get("use_vmap", False),
+    )
+    if ranges is None:
+        return dense()
+    # The compiler wants a plain tensor. Inside a graph, unused elements are never computed; and a static cache's
+    # decoding step, which `generate` hands to a compiled model, has only one row.
+    if torch.compiler.is_compiling() or (q_length == 1 and not hints.get("allow_is_causal_skip", True)):
+        mask = dense()
+        mask.attnkit_ranges = ranges
+        return mask
+    return LazyMask.of(ranges, dense, dtype, device)
+
+
+class LazyMask(Tensor):
+    """A (B, 1, Sq, Sk) mask whose elements are made only if something asks for them."""
+
+    attnkit_ranges: Ranges | None
+    _make: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, ranges: Ranges, make: Callable[[], Tensor], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        batch, queries, keys = ranges.shape
+        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, queries, keys).as_subclass(cls)
+        mask.attnkit_ranges, mask._make = ranges, make
+        return mask
+
+    def elements(self) -> Tensor:
+        if self.attnkit_ranges is not None:
+            warnings.warn(
+                "this model computes with its attention mask, so attnkit builds a dense one; "
+                "layers that have attention code of their own do not run attnkit",
+                stacklevel=1,
+            )
+            dense = self._make()
+            self.attnkit_ranges, self._make = None, lambda: dense  # the caller may write to it, and outdate the ranges
+        return self._make()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = func.__self__.__name__
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in _METADATA:
+                return func(*args, **kwargs)
+            mask = args[0] if args else None
+            # Checkpointing detaches a layer's inputs, and a model on several devices moves them.
+            if name in ("contiguous", "detach", "to") and isinstance(mask, cls) and mask.attnkit_ranges is not None:
+                target = func(mask.new_empty(0, 0, 0, 0), *args[1:], **kwargs)
+                if target.dtype == mask.dtype and not kwargs.get("copy"):
+                    return mask if target.device == mask.device else mask._moved(target.device)
+        args, kwargs = tree_map_only(cls, cls.elements, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _moved(self, device: torch.device) -> Tensor:
+        assert self.attnkit_ranges is not None
+        return self.of(self.attnkit_ranges.to(device), lambda: self._make().to(device), self.dtype, device)

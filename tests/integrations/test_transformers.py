@@ -1,0 +1,348 @@
+"""Small random models under `attnkit`, against the same weights under eager attention."""
+
+import copy
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from attnkit import ops
+from attnkit.integrations.transformers import register
+
+transformers = pytest.importorskip("transformers")
+register()
+
+# A dense mask where ranges would do fails a test, unless it expects the warning.
+pytestmark = pytest.mark.filterwarnings("error:this model computes with its attention mask")
+
+VOCABULARY, LENGTH, WINDOW = 97, 24, 7
+# Large weights make attention peaked, so that a key too many or too few shows.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+DECODER = dict(SIZES, **TOKENS, intermediate_size=64, num_key_value_heads=2, head_dim=16)
+CONFIGS = {
+    "llama": DECODER,
+    "mistral": dict(DECODER, sliding_window=WINDOW),
+    "gemma2": dict(DECODER, sliding_window=WINDOW, attn_logit_softcapping=2.0, query_pre_attn_scalar=9),
+    "gpt_oss": dict(DECODER, sliding_window=WINDOW, num_local_experts=2, num_experts_per_tok=2),
+    "gpt2": dict(SIZES, **TOKENS),
+    "llama4_text": dict(DECODER, attention_chunk_size=WINDOW, moe_layers=[], intermediate_size_mlp=64),
+    "doge": DECODER,
+    "bloom": dict(SIZES, **TOKENS),
+    "bert": dict(SIZES, intermediate_size=64),
+    "modernbert": dict(SIZES, **TOKENS, intermediate_size=64, local_attention=8, cls_token_id=1, sep_token_id=2),
+    "t5": {
+        "vocab_size": VOCABULARY,
+        "d_model": 64,
+        "d_kv": 16,
+        "d_ff": 64,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
+}
+HEADS = {"bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}
+DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
+DOCUMENTS = [[5, 1, 11, 7], [14, 10]]
+
+
+@pytest.fixture
+def models(device):
+    def build(kind, **changes):
+        auto = getattr(transformers, f"AutoModelFor{HEADS.get(kind, 'CausalLM')}")
+        config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+        eager, ours = (
+            auto.from_config(copy.deepcopy(config), attn_implementation=name, experts_implementation="eager")
+            for name in ("eager", "attnkit")
+        )
+        ours.load_state_dict(eager.state_dict())
+        return ours.to(device).eval(), eager.to(device).eval()
+
+    return build
+
+
+@pytest.fixture
+def tokens(device):
+    return torch.randint(3, VOCABULARY, (3, LENGTH), device=device)
+
+
+def padding(side, device):
+    mask = torch.ones(3, LENGTH, dtype=torch.long, device=device)
+    if side in ("left", "holes"):
+        mask[1, :5] = mask[2, :17] = 0
+    if side == "right":
+        mask[1, -5:] = mask[2, -17:] = 0
+    if side == "holes":
+        mask[0, 9:12] = mask[1, 20] = 0
+    return mask
+
+
+def positions_of(documents, device):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in documents]).to(device)
+
+
+def with_gradients(model, logits):
+    """The logits, and the weights' gradients for a fixed random gradient of them."""
+    direction = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).to(logits.device)
+    model.zero_grad()
+    logits.backward(direction)
+    return logits.detach(), {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_same(ours, eager):
+    torch.testing.assert_close(ours[0], eager[0], atol=2e-4, rtol=0)
+    assert ours[1].keys() == eager[1].keys()
+    largest = max(gradient.abs().max() for gradient in eager[1].values())
+    for name, expected in eager[1].items():  # the floor is for gradients that are zero but for rounding
+        assert (ours[1][name] - expected).abs().max() <= 2e-4 * expected.abs().max() + 1e-6 * largest, name
+
+
+def assert_agree(pair, kept=..., **inputs):
+    assert_same(*(with_gradients(model, model(**inputs).logits[kept]) for model in pair))
+
+
+def one_by_one(model, tokens, documents):
+    parts = [
+        part for row, lengths in zip(tokens, documents, strict=False) for part in row[: sum(lengths)].split(lengths)
+    ]
+    return with_gradients(model, torch.cat([model(part[None]).logits[0] for part in parts]))
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize("kind", [*DECODERS, "bert", "modernbert"])
+def test_padded_batches(models, tokens, device, calls, kind, side):
+    mask = padding(side, device)
+    assert_agree(models(kind), mask.bool(), input_ids=tokens, attention_mask=mask)
+    assert len(calls) == 2
+    for inputs, _ in calls:
+        assert (inputs.key_start is None) == (side == "none")
+        assert inputs.mask.shape == (3, 1, 1, LENGTH) if side == "holes" else inputs.mask is None
+
+
+def test_a_row_of_nothing_but_padding(models, tokens, device, calls):
+    mask = padding("right", device)
+    mask[0] = 0
+    assert_agree(models("llama"), mask.bool(), input_ids=tokens, attention_mask=mask)
+    assert calls[0][0].mask is None
+
+
+def test_t5_trains_its_position_bias(models, tokens, device, calls):
+    pair = models("t5")
+    assert_agree(pair, input_ids=tokens, attention_mask=padding("right", device), decoder_input_ids=tokens[:, :9])
+    assert pair[0].encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.grad.any()
+    assert len(calls) == 6
+    assert all(inputs.mask is None and inputs.bias.shape[0] == 1 for inputs, _ in calls)
+
+
+def assert_generate_alike(pair, tokens, mask, **options):
+    options |= {"max_new_tokens": 10, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    ours, eager = (model.generate(tokens, attention_mask=mask, **options) for model in pair)
+    assert torch.equal(ours.sequences, eager.sequences)
+    torch.testing.assert_close(ours.logits, eager.logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("side", ["none", "left", "holes"])
+@pytest.mark.parametrize("kind", [*DECODERS, "t5"])
+def test_generation(models, tokens, device, calls, kind, side, cache):
+    assert_generate_alike(models(kind), tokens, padding(side, device), cache_implementation=cache, disable_compile=True)
+    assert calls
+    assert side == "holes" or all(inputs.mask is None for inputs, _ in calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_that_outgrows_the_window(models, tokens, cache):
+    prompt = tokens[:, :3]
+    mask = torch.ones_like(prompt)
+    mask[1, 0] = 0
+    assert_generate_alike(models("gemma2"), prompt, mask, cache_implementation=cache, disable_compile=True)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@torch.inference_mode()
+def test_a_prompt_fed_in_pieces_without_a_mask(models, tokens, kind, static):
+    ours, eager = models(kind)
+    cache = transformers.StaticCache(ours.config, 40) if static else transformers.DynamicCache(config=ours.config)
+    pieces = [ours(piece, past_key_values=cache).logits for piece in tokens.split([4, 9, 1, 10], 1)]
+    torch.testing.assert_close(torch.cat(pieces, 1), eager(tokens).logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("given", ["no cache", "cache", "mask of ones", "cu_seq_lens"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gpt2"])
+def test_packed_documents_do_not_see_each_other(models, tokens, device, calls, kind, given):
+    ours, eager = models(kind)
+    edges = torch.tensor([0, *DOCUMENTS[0], *DOCUMENTS[1]], device=device).cumsum(0)
+    extra = {
+        "no cache": {"use_cache": False},
+        "cache": {"use_cache": True},
+        "mask of ones": {"attention_mask": torch.ones_like(tokens[:2])},
+        "cu_seq_lens": {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": 14, "max_length_k": 14},
+    }[given]
+    logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device), **extra).logits
+    assert_same(with_gradients(ours, logits.flatten(0, 1)), one_by_one(eager, tokens, DOCUMENTS))
+    assert all(inputs.mask is None and torch.equal(inputs.cu_seqlens_q, edges) for inputs, _ in calls)
+
+
+@pytest.mark.parametrize("gap", [0, 10, LENGTH - 4], ids=["left", "hole", "right"])
+def test_packed_documents_with_padding(models, tokens, device, gap):
+    ours, eager = models("llama")
+    documents = [[10, 10], [9, 15]]
+    kept = torch.ones(2, LENGTH, dtype=torch.bool, device=device)
+    kept[0, gap : gap + 4] = False
+    positions = torch.zeros_like(tokens[:2])
+    positions[kept] = torch.cat([torch.arange(length, device=device) for row in documents for length in row])
+    logits = ours(tokens[:2], attention_mask=kept, position_ids=positions).logits[kept]
+    assert_same(with_gradients(ours, logits), one_by_one(eager, [tokens[0, kept[0]], tokens[1]], documents))
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_an_encoder_packs_by_cu_seq_lens(models, tokens, device, kind):
+    ours, eager = (model.get_encoder() if kind == "t5" else model.base_model for model in models(kind))
+    edges = torch.tensor([0, *DOCUMENTS[0]], device=device).cumsum(0)
+    extra = {} if kind == "t5" else {"position_ids": positions_of(DOCUMENTS[:1], device)}
+    packed = ours(tokens[:1], cu_seq_lens_q=edges, cu_seq_lens_k=edges, **extra)[0]
+    apart = torch.cat([eager(part)[0] for part in tokens[:1].split(DOCUMENTS[0], 1)], 1)
+    torch.testing.assert_close(packed, apart, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["bool", "float", "learned"])
+def test_a_users_own_mask(models, tokens, device, form):
+    ours, eager = models("llama")
+    keep = (torch.rand(3, 1, LENGTH, LENGTH) < 0.4).to(device) | torch.eye(LENGTH, dtype=torch.bool, device=device)
+    masks = [torch.where(keep, 0.0, torch.finfo().min).requires_grad_(form == "learned") for _ in range(2)]
+    assert_same(
+        with_gradients(ours, ours(tokens, attention_mask=keep if form == "bool" else masks[0]).logits),
+        with_gradients(eager, eager(tokens, attention_mask=masks[1]).logits),
+    )
+    if form == "learned":
+        torch.testing.assert_close(masks[0].grad, masks[1].grad, atol=1e-3, rtol=1e-3)
+
+
+def test_an_overlay(models, tokens, device):
+    results = []
+    for model in models("llama"):
+        mask = transformers.masking_utils.create_causal_mask(
+            model.config,
+            model.get_input_embeddings()(tokens),
+            padding("right", device),
+            None,
+            or_mask_function=lambda batch, head, query, key: key < 6,
+        )
+        results.append(with_gradients(model, model(tokens, attention_mask=mask).logits))
+    assert_same(*results)
+
+
+def test_chunks_are_not_taken_for_a_window(models, tokens, device):
+    mask = padding("left", device)
+    assert_agree(models("llama4_text"), mask.bool(), input_ids=tokens, attention_mask=mask)
+
+
+def test_a_decoder_used_as_an_encoder(models, tokens, device):
+    for mask in (None, padding("right", device)):
+        assert_agree(models("llama"), input_ids=tokens, attention_mask=mask, is_causal=False)
+
+
+@pytest.mark.parametrize("kind", ["doge", "bloom"])
+def test_a_model_that_computes_with_its_mask_gets_the_eager_one(models, tokens, device, kind):
+    mask = padding("left", device)
+    with pytest.warns(UserWarning, match="computes with its attention mask"):
+        assert_agree(models(kind), mask.bool(), input_ids=tokens, attention_mask=mask)
+
+
+def test_a_mask_stays_lazy_until_it_is_written(models, tokens, device):
+    ours, eager = models("llama")
+    embeddings = ours.get_input_embeddings()(tokens)
+    lazy, dense = (
+        transformers.masking_utils.create_causal_mask(model.config, embeddings, padding("right", device), None)
+        for model in (ours, eager)
+    )
+    assert lazy.to(device).detach().contiguous() is lazy
+    assert lazy.to("meta").attnkit_ranges.options["key_range"][1].is_meta
+    with pytest.warns(UserWarning, match="computes with its attention mask"):
+        lazy[..., 3] = dense[..., 3] = torch.finfo().min
+    torch.testing.assert_close(
+        ours(tokens, attention_mask=lazy).logits, eager(tokens, attention_mask=dense).logits, atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_the_mask_and_dropout(models, tokens, device, calls, reentrant):
+    model, _ = models("gpt2", attn_pdrop=0.3, resid_pdrop=0.0, embd_pdrop=0.0)
+
+    def step():
+        torch.manual_seed(2)
+        return with_gradients(model, model(tokens, attention_mask=padding("right", device), use_cache=False).logits)
+
+    without_dropout = step()
+    model.train()
+    plain = step()
+    assert not torch.allclose(plain[0], without_dropout[0], atol=0.1)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(step(), plain)
+    assert len(calls) == 8
+    assert all(inputs.mask is None for inputs, _ in calls)
+
+
+def test_autocast(models, tokens, device, calls):
+    ours, eager = models("llama")
+    exact = eager(tokens).logits
+    with torch.autocast(device.type, torch.bfloat16):
+        our_error, eager_error = ((model(tokens).logits - exact).abs().mean() for model in (ours, eager))
+    assert our_error <= 2 * eager_error
+    assert calls[0][0].q.dtype == torch.bfloat16
+
+
+class HostReads(TorchFunctionMode):
+    NAMES = ("__bool__", "__int__", "__index__", "item", "tolist", "nonzero", "equal", "cpu")
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in self.NAMES
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch, cache):
+    monkeypatch.setattr(ops, "attention", lambda inputs, options: (inputs.q, None))  # the CPU back end reads freely
+    counts = []
+    for layers in (2, 6):
+        model, _ = models("gemma2", num_hidden_layers=layers)
+        options = {"max_new_tokens": 3, "cache_implementation": cache, "disable_compile": True}
+        with HostReads() as reads:
+            model.generate(tokens, attention_mask=padding("left", device), **options)
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "message"), [("output_attentions", "stores no weights"), ("indices", "picks keys for each query")]
+)
+def test_what_is_not_offered_raises(models, tokens, keyword, message):
+    with pytest.raises(ValueError, match=message):
+        models("llama")[0](tokens, **{keyword: True})
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_layer_without_a_mask_follows_sdpa(device, queries):
+    module = torch.nn.Module()
+    module.is_causal = True
+    q, k, v = (torch.randn(batch, 2, length, 16, device=device) for batch, length in ((1, queries), (3, 9), (3, 9)))
+    interface = transformers.AttentionInterface()
+    for is_causal in (None, False):
+        ours, sdpa = (interface[name](module, q, k, v, None, is_causal=is_causal)[0] for name in ("attnkit", "sdpa"))
+        torch.testing.assert_close(ours, sdpa)
+        assert ours.is_contiguous()
+
+
+def test_a_window_without_a_mask_counts_the_query(device):
+    q, k, v = torch.randn(3, 1, 2, 9, 16, device=device)
+    band = torch.ones(9, 9, dtype=torch.bool, device=device).triu(-2).tril(2)
+    out, _ = transformers.AttentionInterface()["attnkit"](torch.nn.Module(), q, k, v, None, sliding_window=3)
+    torch.testing.assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, band))
