@@ -6,6 +6,7 @@ next to nothing. Read it as the exact meaning of each option.
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    sparsity: Any = None,
     dropout_p: float = 0.0,
     keep: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
@@ -52,10 +54,13 @@ def attention(
     start, end = key_range or (None, None)
     if isinstance(q_offset, int):
         q_offset = torch.tensor(q_offset, device=q.device)
+    visits = None
+    if sparsity is not None:
+        visits = _visits(sparsity, max_seqlen_q if layout == "thd" else q.shape[-2], k.shape[-2])
     shared = (scale, causal, window or (None, None), softcap, sinks, dropout_p)
 
     if layout != "thd":
-        out, lse = _attend(q, k, v, q_offset, start, end, alibi_slopes, mask, bias, keep, *shared)
+        out, lse = _attend(q, k, v, q_offset, start, end, alibi_slopes, mask, bias, visits, keep, *shared)
         return (out if layout == "bhsd" else out.transpose(-3, -2)), lse
 
     if cu_seqlens_q is None:
@@ -76,10 +81,30 @@ def attention(
             _entry(alibi_slopes, b, rank=2),
             _corner(mask, b, q1 - q0, k1 - k0),
             _corner(bias, b, q1 - q0, k1 - k0),
+            _corner(visits, b, q1 - q0, k1 - k0),
             _corner(keep, b, q1 - q0, k1 - k0),
             *shared,
         )
     return out.transpose(0, 1), lse
+
+
+def _visits(pattern: Any, queries: int | None, keys: int) -> Tensor:
+    """How often each query visits each key, (..., H, Sq, Sk): bool for a block map, and a count for lists."""
+    if pattern.block_map is not None:
+        by_block = pattern.block_map.repeat_interleave(pattern.block_k, dim=-1)[..., :keys]
+    else:
+        block_count, block_offset, column_count, column_index = pattern.lists
+        by_block = _listed(block_count, block_offset, 64, keys)
+        if column_index is not None:
+            by_block = by_block + _listed(column_count, column_index, 1, keys)
+    return by_block.repeat_interleave(pattern.block_q, dim=-2)[..., :queries, :]
+
+
+def _listed(count: Tensor, starts: Tensor, width: int, keys: int) -> Tensor:
+    """For each key, how many of the first `count` runs of `width` keys hold it."""
+    live = torch.arange(starts.shape[-1], device=starts.device) < count[..., None]
+    past_start = torch.arange(keys, device=starts.device) - starts.long()[..., None]
+    return (live[..., None] & (past_start >= 0) & (past_start < width)).sum(dim=-2, dtype=torch.int32)
 
 
 def _entry(x: Tensor | None, b: int, rank: int) -> Tensor | None:
@@ -105,6 +130,7 @@ def _attend(
     alibi_slopes: Tensor | None,
     mask: Tensor | None,
     bias: Tensor | None,
+    visits: Tensor | None,
     keep: Tensor | None,
     scale: float | None,
     causal: bool,
@@ -154,6 +180,10 @@ def _attend(
         visible = visible & mask
     elif mask is not None:
         scores = scores + mask
+    if visits is not None:
+        visible = visible & (visits > 0)
+        if visits.dtype != torch.bool:  # a key that is listed twice has twice the weight
+            scores = scores + visits.clamp(min=1).to(torch.promote_types(scores.dtype, torch.float32)).log()
     scores = scores.where(visible, -math.inf)
     if sinks is not None:
         sink_logits = sinks.to(torch.promote_types(sinks.dtype, scores.dtype))

@@ -16,6 +16,13 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(params=[backend for backend in BACKENDS if backend.name != "hopper"], ids=lambda backend: backend.name)
+def general_backend(request):
+    """Those that take every option. Hopper declines lists, pages, a cache's batch index, splits and e4m3 caches."""
+    with attnkit.use_backend(request.param.name):
+        yield request.param
+
+
 @pytest.fixture(params=[backend for backend in BACKENDS if backend.on_gpu], ids=lambda backend: backend.name)
 def gpu_backend(request):
     with attnkit.use_backend(request.param.name):

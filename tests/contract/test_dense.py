@@ -27,12 +27,16 @@ def test_lengths_and_head_groups(backend, dtype, dim, causal):
         (bfloat16, (24,), False),
         (float16, (32,), True),
         (float16, (40, 48), True),
-        (bfloat16, (72, 96), False),
+        (bfloat16, (72, 80), False),
+        (float16, (88, 96), True),
         (float16, (1, 3, 13), False),
         (float16, (33, 63), False),
         (float32, (32,), False),
         (float32, (128,), True),
+        (bfloat16, (160, 192), False),
+        (float16, (192,), True),
         (bfloat16, (256,), True),
+        (float16, (200, 256), False),
         (float16, (512,), False),
     ],
     ids=str,
@@ -45,7 +49,9 @@ def test_head_sizes(backend, dtype, dims, causal):
             check(*backend.qkv(shape, dtype, dim), causal=causal)
 
 
-@pytest.mark.parametrize(("dtype", "dim", "value_dim"), [(bfloat16, 128, 64), (float16, 24, 120)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "value_dim"), [(bfloat16, 128, 64), (float16, 24, 120), (bfloat16, 192, 128)], ids=str
+)
 def test_values_of_another_head_size(backend, dtype, dim, value_dim):
     for shape in backend.affordable(FEW_SHAPES):
         check(*backend.qkv(shape, dtype, dim, value_dim), causal=True)

@@ -26,8 +26,8 @@ class Backend:
 
     def require(self, dtype, *head_sizes):
         """Skip what lies outside the back end's stated limits."""
-        if self.name == "hopper" and (dtype == torch.float32 or max(head_sizes) > 128):
-            pytest.skip("hopper takes bf16 and fp16 at head sizes up to 128")
+        if self.name == "hopper" and (dtype == torch.float32 or max(head_sizes) > 256):
+            pytest.skip("hopper takes bf16 and fp16 at head sizes up to 256")
 
     def dtype(self, wanted):
         """The interpreter's bf16 matrix product is wrong, so fp16 stands in for it there."""

@@ -73,6 +73,14 @@ def assert_same(got, want, label="", exactly=False):
         assert_near(name, got[name], x, 0 if exactly else 2 * UNIT[x.dtype] * size, label)
 
 
+def assert_within(name, got, want, fraction, label=""):
+    """The norm of the error is at most `fraction` of the norm of `want`: the measure for FP8."""
+    __tracebackhide__ = True
+    assert got.shape == want.shape, f"{name} has shape {list(got.shape)}, not {list(want.shape)}, in {label}"
+    error, size = _distance(got, want).norm(), want.double().norm()
+    assert error <= fraction * size, f"{name} is off by {error / size:.3g} of its norm, over {fraction}, in {label}"
+
+
 def differentiate(function, inputs, dout, dlse=None):
     """{"out", "lse", "dq", ...} of `function(**inputs) -> (out, lse or None)`. Never waits for the device."""
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
@@ -198,6 +206,14 @@ def assert_accurate(
     blind = to_rows(exact["lse"].isneginf(), layout)
     faults += [f"{n} is not 0 in a row that sees no key" for n in ("out", "dq") if n in got and got[n][blind].any()]
     _raise(faults, label)
+
+
+def assert_forward_accurate(out, lse, q, k, v, *, label, **options):
+    """The error rule for a call that has no backward."""
+    __tracebackhide__ = True
+    inputs, _ = _split(q, k, v, options)
+    rule = {"label": label, "layout": options.get("layout", "bshd"), "softcap": options.get("softcap")}
+    assert_accurate({"out": out, "lse": lse}, oracle_for(q, k, options), inputs, random_dout(q, v), **rule)
 
 
 def _leave_nan_in_free_memory(tensors):
