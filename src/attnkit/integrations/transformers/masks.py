@@ -16,9 +16,11 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from attnkit.integrations.transformers.ranges import Ranges, Rule, describe
 
+# What models, autograd and the compiler ask of a tensor without reading its elements.
 _METADATA = frozenset(
-    "__len__ device dim dtype element_size get_device grad grad_fn is_cpu is_cuda is_floating_point is_leaf "
-    "is_meta is_nested is_sparse layout ndim numel requires_grad shape size".split()
+    "__len__ _base _is_view device dim dtype element_size get_device grad grad_fn is_conj is_contiguous is_cpu is_cuda "
+    "is_floating_point is_inference is_leaf is_meta is_mkldnn is_neg is_nested is_quantized is_sparse layout ndim "
+    "numel requires_grad shape size storage_offset stride untyped_storage".split()
 )
 
 
@@ -71,7 +73,8 @@ class LazyMask(Tensor):
     @classmethod
     def of(cls, ranges: Ranges, make: Callable[[], Tensor], dtype: torch.dtype, device: torch.device | str) -> Tensor:
         batch, queries, keys = ranges.shape
-        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, queries, keys).as_subclass(cls)
+        blank = torch.full((), torch.nan, dtype=dtype, device=device)  # NaN shows if anything reads it by another way
+        mask = Tensor._make_subclass(cls, blank.expand(batch, 1, queries, keys))
         mask.attnkit_ranges, mask._make = ranges, make
         return mask
 
