@@ -180,15 +180,15 @@ def test_bad_arguments_leave_the_model_as_it_was(wan):
             run()
 
 
-def test_the_patch_breaks_no_graph(wan, monkeypatch):
+def test_compiled_blocks_follow_the_patch(wan):
     model, run = wan
-    unpatched = run()
-    monkeypatch.setattr("attnkit.integrations.diffusers.scaled_dot_product_attention", lambda q, *_, **__: q)
+    graphs = []
+    for block in model.blocks:
+        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    expected = run()
+    graphs.clear()
     with patch(model):
-        expected = run()
-        for block in model.blocks:
-            block.compile(fullgraph=True, backend="eager")
-        torch.testing.assert_close(run(), expected)
-    assert distance(expected, unpatched) > 0.1
-    torch.testing.assert_close(run(), unpatched)
+        assert distance(run(), expected) < 1e-4
+    assert graphs
+    assert all("ops.attnkit" in code and "scaled_dot_product_attention" not in code for code in graphs)
     torch.compiler.reset()

@@ -349,33 +349,26 @@ def test_a_window_without_a_mask_counts_the_query(device):
 
 
 @pytest.fixture
-def one_graph(monkeypatch):
-    """Options of `torch.compile`. A stand-in for the kernels makes the output depend on where the keys start."""
-
-    def attention(q, k, v, key_range=None, **options):
-        return q if key_range is None else q * (1 + key_range[0][:, None, None, None])
-
-    monkeypatch.setattr("attnkit.integrations.transformers.layer.attention", attention)
+def one_graph():
     yield {"fullgraph": True, "backend": "eager"}
     torch.compiler.reset()
 
 
 @pytest.mark.parametrize("part", ["model", "layers"])
-def test_ranges_reach_compiled_code(models, tokens, device, one_graph, part):
-    model, _ = models("llama", num_hidden_layers=1)
-    masks = [padding(side, device) for side in ("left", "right")]
-    expected = [model(tokens, attention_mask=mask, use_cache=False).logits for mask in masks]
-    (model if part == "model" else model.model.layers[0]).compile(**one_graph)
-    torch.testing.assert_close([model(tokens, attention_mask=m, use_cache=False).logits for m in masks], expected)
+def test_compiled(models, tokens, device, one_graph, part):
+    ours, eager = models("gemma2")
+    for module in [ours] if part == "model" else ours.model.layers:
+        module.compile(**one_graph)
+    for side in ("left", "right"):
+        mask = padding(side, device)
+        assert_agree((ours, eager), mask.bool(), input_ids=tokens, attention_mask=mask, use_cache=False)
 
 
-def test_ranges_reach_a_compiled_decoding_step(models, tokens, device, one_graph):
-    model, _ = models("llama", num_hidden_layers=1)
+def test_a_compiled_decoding_step(models, tokens, device, one_graph):
     config = transformers.CompileConfig(**one_graph, mode=None)
     config._compile_all_devices = True
-    options = {"attention_mask": padding("left", device), "max_new_tokens": 4}
-    compiled = model.generate(tokens, cache_implementation="static", compile_config=config, **options)
-    assert torch.equal(compiled, model.generate(tokens, **options))
+    pair = models("llama", num_hidden_layers=1)
+    assert_generate_alike(pair, tokens, padding("left", device), cache_implementation="static", compile_config=config)
 
 
 def test_a_graph_refuses_documents_that_it_cannot_part(models, tokens, one_graph):
