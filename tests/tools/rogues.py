@@ -20,13 +20,18 @@ def _dies(workload, inputs):
     os._exit(7)
 
 
+def _dies_at_64(workload, inputs):
+    return (_dies if workload.length == 64 else SDPA.bind)(workload, inputs)
+
+
 WRONG = Entrant("wrong", _scaled)
 RAISES = Entrant("raises", _raises)
 DIES = Entrant("dies", _dies)
+DIES_AT_64 = Entrant("dies", _dies_at_64, compiles="variant")
 
 
-def hang(announce):
-    announce("sleeper")
+def hang(seconds, announce):
+    announce("sleeper", seconds)
     time.sleep(600)
 
 

@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 
 from attnkit.tools import cli, files
 from attnkit.tools.bench import entrants
-from attnkit.tools.bench.cases import Case, Result
+from attnkit.tools.bench.cases import Case, Result, Suite
 from attnkit.tools.bench.goals import Ceiling, Growth, Ratio
+from attnkit.tools.bench.measure import race_case
 from attnkit.tools.bench.report import Report
 from attnkit.tools.bench.runner import Runner, compile_tasks
-from attnkit.tools.bench.suites import SUITES, Suite, select
+from attnkit.tools.bench.suites import SUITES, select
 from attnkit.tools.bench.worker import Lost, Worker
 from attnkit.tools.bench.workloads import Attention, Triangle
 
@@ -27,7 +28,7 @@ def bench(*args):
 
 def test_a_run_outlives_its_entrants_and_can_be_shown_again(monkeypatch, tmp_path):
     racing = (rogues.DIES, entrants.ATTNKIT, entrants.SDPA, rogues.RAISES, rogues.WRONG)
-    cases = tuple(Case(replace(SMALL, length=length), "both", racing) for length in (64, 80))
+    cases = tuple(Case(replace(SMALL, length=length), "both", racing) for length in (64, 72, 80))
     suite = Suite("tiny", "Tiny", cases, (Ratio("ours / SDPA", ("sdpa",), 1e-6),), device="cpu", budget=1e-3)
     monkeypatch.setitem(SUITES, "tiny", suite)
     saved = tmp_path / "run.json"
@@ -37,8 +38,8 @@ def test_a_run_outlives_its_entrants_and_can_be_shown_again(monkeypatch, tmp_pat
     assert "attnkit on cpu" in run.output and "target >= 1e-06 met" in run.output
     report = Report.load(saved)
     results = report.suites[0].results
-    assert [result.status for result in results] == ["failed", "ok", "ok", "cannot run", "wrong"] * 2
-    assert "exit code 7" in results[0].note and results[5].note.startswith("not run")
+    assert [result.status for result in results] == ["failed", "ok", "ok", "cannot run", "wrong"] * 3
+    assert "exit code 7" in results[0].note and results[10].note.startswith("not run")
     assert report.libraries["torch"] == torch.__version__
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
@@ -50,13 +51,42 @@ def test_a_run_outlives_its_entrants_and_can_be_shown_again(monkeypatch, tmp_pat
     assert bench("--load", saved).exit_code == 1
 
 
-def test_a_hung_process_is_ended():
+@pytest.mark.parametrize(("timeout", "announced"), [(1, None), (120, 1)])
+def test_a_hung_process_is_ended(timeout, announced):
     with Worker(timeout=120) as worker:
         worker.call(rogues.process_id)
-        worker.timeout = 1
+        worker.timeout = timeout
         with pytest.raises(Lost, match="no answer in 1 s") as lost:
-            worker.call(rogues.hang)
+            worker.call(rogues.hang, announced)
     assert lost.value.during == "sleeper"
+
+
+def test_a_crash_while_compiling_spares_the_worker_and_the_other_sizes():
+    cases = tuple(Case(replace(SMALL, length=n), "forward", (rogues.DIES_AT_64, entrants.SDPA)) for n in (64, 80))
+    suite = Suite("tiny", "Tiny", cases, (), device="cpu", budget=1e-3)
+    with Worker(timeout=120) as worker:
+        runner, before = Runner(worker), worker.call(rogues.process_id)
+        runner.compile_ahead([suite], jobs=1)
+        *_, report = runner.run(suite)
+        assert worker.call(rogues.process_id) == before
+    assert [result.status for result in report.results] == ["failed", "ok", "ok", "ok"]
+    assert "exit code 7" in report.results[0].note
+
+
+def test_an_interrupted_run_keeps_its_cases_and_claims_no_target(monkeypatch, tmp_path):
+    def measure(self, worker, suite, case):
+        if case.workload.length == 80:
+            raise KeyboardInterrupt
+        return race_case(case, torch.device("cpu"), 1e-3)
+
+    cases = tuple(Case(replace(SMALL, length=n), "forward", (entrants.ATTNKIT, entrants.SDPA)) for n in (64, 80))
+    goals = (Ratio("speed", ("sdpa",), 1e-6), Ceiling("error", "error", 1))
+    monkeypatch.setitem(SUITES, "tiny", Suite("tiny", "Tiny", cases, goals, device="cpu", as_time=True))
+    monkeypatch.setattr(Runner, "_measure", measure)
+    assert bench("tiny", "--output", tmp_path / "run.json").exit_code != 0
+    shown = bench("--load", tmp_path / "run.json")
+    assert shown.exit_code == 0 and cases[0].label in shown.output and (tmp_path / "run.png").exists()
+    assert "1 of 2 cases measured" in shown.output and shown.output.count("not shown") == 2
 
 
 def measured(workload, field, **figures):
@@ -73,6 +103,15 @@ def test_a_ratio_is_against_the_fastest_rival_that_ran():
     assert finding.met is True
     assert Ratio("x", ("a", "b"), 2.5).judge([first, second]).met is False
     assert Ratio("x", ("absent",), 1).judge([first]) is None
+    assert [Ratio("x", ("a", "b"), 1.5, floor=floor).judge([first, second]).met for floor in (1, 1.1)] == [True, False]
+    assert Ratio("x", ("a", "b"), 1.5, all_rivals=True).judge([first, second]).met is None
+
+
+def test_speed_can_be_judged_by_time_with_or_without_the_host():
+    case, results = measured(SMALL, "seconds", attnkit=1.0, a=4.0)
+    results[0].eager_seconds = 8.0  # the rival's graph could not be captured, so its one figure has the host's share
+    found = [Ratio("x", ("a",), speed=speed).judge([(case, results)]).value for speed in ("seconds", "eager_seconds")]
+    assert found == pytest.approx([4, 0.5])
 
 
 def test_a_target_is_not_met_by_leaving_out_the_case_that_failed():
@@ -83,7 +122,7 @@ def test_a_target_is_not_met_by_leaving_out_the_case_that_failed():
 
 def test_memory_and_ceilings_hold_for_every_case():
     cases = [measured(replace(SMALL, length=n), "peak_bytes", attnkit=peak, a=100) for n, peak in ((8, 50), (9, 120))]
-    finding = Ratio("x", ("a",), 1.1, memory="peak_bytes").judge(cases)
+    finding = Ratio("x", ("a",), 1.1, cost="peak_bytes").judge(cases)
     assert (finding.worst, finding.met) == (1.2, False)
     assert [Ceiling("x", "peak_bytes", limit).judge(cases).met for limit in (119, 120)] == [False, True]
 
@@ -113,12 +152,12 @@ def test_selection_by_entrant_and_whole_words():
 def test_compiling_ahead_is_by_variant_or_by_shape():
     tasks = compile_tasks(select(["forward"], ["attnkit", "flex", "fa2"], any_machine=True))
     sizes = sorted((task[0].entrants[0].name, len(task)) for task in tasks)
-    assert sizes == [("attnkit", 3)] * 4 + [("flex", 1)] * 12
+    assert sizes == [("attnkit", 3)] * 6 + [("flex", 1)]
 
 
 def test_disk_caches_are_filled_elsewhere_and_the_others_in_the_worker(tmp_path):
     cases = (
-        Case(replace(SMALL, length=8), "both", (rogues.signing(tmp_path, "shape"),)),
+        Case(replace(SMALL, length=8), "both", (rogues.signing(tmp_path, "variant"),)),
         Case(replace(SMALL, length=9), "both", (rogues.signing(tmp_path, "process"),)),
     )
     with Worker(timeout=120) as worker:

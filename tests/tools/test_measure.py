@@ -13,10 +13,13 @@ from attnkit.tools.bench import entrants, workloads
 from attnkit.tools.bench.cases import Case
 from attnkit.tools.bench.check import check
 from attnkit.tools.bench.measure import gradients, race_case
+from attnkit.tools.bench.serving_workloads import Decode, Fp8
+from attnkit.tools.bench.sparse_workloads import BlockSparse, SparseLinear, TopK, VerticalSlash
 from attnkit.tools.bench.suites import SUITES
 from attnkit.tools.bench.workloads import Attention, Draw, Softmax, Triangle
 
 CPU = torch.device("cpu")
+EXPLAINED = (Attention, Triangle, BlockSparse, Fp8)
 SMALL = Attention(2, 96, 4, 16, causal=True, dtype=torch.float32)
 
 
@@ -25,8 +28,15 @@ def shrunk(workload):
         return replace(workload, size=24)
     if isinstance(workload, Softmax):
         return replace(workload, shape=(2, 4, 2, 16, 256))
-    packed = (17, 96) if workload.packed else ()
-    return replace(workload, batch=2, length=96, heads=8, head_size=32, packed=packed, window=workload.window and 20)
+    if isinstance(workload, VerticalSlash):
+        return replace(workload, length=300, heads=2, head_size=32, columns=20, diagonals=2)
+    if isinstance(workload, BlockSparse | SparseLinear | TopK):
+        return replace(workload, length=400, heads=2, head_size=32, kept=0.5)
+    sizes = {"batch": 2, "length": 96, "heads": max(8, workload.group * 2), "head_size": 32}
+    sizes |= {"packed": (17, 96) if workload.packed else (), "queries": workload.queries and min(workload.queries, 120)}
+    if isinstance(workload, Decode):
+        sizes["shortest"] = workload.shortest and 5
+    return replace(workload, **sizes, window=workload.window and 20, ahead=workload.ahead and 9)
 
 
 def small_cases():
@@ -34,7 +44,7 @@ def small_cases():
     for suite in SUITES.values():
         for case in suite.cases:
             runnable = [x for x in case.entrants if x.name in ("attnkit", "plain", "eager", "copy", "negate")]
-            if not isinstance(case.workload, Softmax):
+            if type(case.workload) in (Attention, Triangle) and not getattr(case.workload, "queries", None):
                 runnable.append(entrants.SDPA)
             small = Case(shrunk(case.workload), case.phase, tuple(runnable), case.plain and shrunk(case.plain))
             cases[small.label] = small
@@ -49,7 +59,27 @@ def test_each_kind_of_case_is_checked_and_timed(case):
             continue
         assert result.status == "ok", result.note
         assert result.rate > 0
-        assert result.backend == ("cpu" if result.ours and not isinstance(case.workload, Softmax) else None)
+        explained = type(case.workload if result.entrant != "plain" else case.plain) in EXPLAINED
+        assert result.backend == ("cpu" if result.ours and explained else None)
+
+
+@pytest.mark.parametrize(
+    "workload, mistake",
+    [
+        (BlockSparse(1, 400, 2, 32, kept=0.5), lambda x: x | {"block_map": x["block_map"].flip(-1)}),
+        (TopK(1, 400, 2, 32, kept=0.5), lambda x: x | {"q": -x["q"]}),
+        (SparseLinear(1, 400, 2, 32, kept=0.5), lambda x: x | {"weight": torch.nn.Parameter(0 * x["weight"])}),
+        (VerticalSlash(1, 300, 2, 32, columns=20, diagonals=2), lambda x: x | {"v": x["v"].roll(1, 1)}),
+        (Fp8(1, 96, 2, 32, quantised=True), lambda x: x | {"k_descale": 2 * x["k_descale"]}),
+        (Decode(2, 96, 4, 32, page=16), lambda x: x | {"block_table": x["block_table"].flip(0)}),
+        (Decode(2, 96, 4, 32, shortest=5), lambda x: x | {"cache_seqlens": x["cache_seqlens"] - 1}),
+    ],
+    ids=lambda x: getattr(x, "variant", ""),
+)
+def test_a_mistake_in_a_sparse_or_serving_call_is_caught(workload, mistake):
+    mistaken = entrants.Entrant("mistaken", lambda workload, inputs: workload.call(mistake(inputs)))
+    results = race_case(Case(workload, "forward", (entrants.ATTNKIT, mistaken)), CPU, budget=1e-4)
+    assert [result.status for result in results] == ["ok", "wrong"], results
 
 
 def test_bad_entrants_are_reported_and_not_timed():
@@ -133,4 +163,8 @@ def test_work_is_counted_by_the_usual_convention():
     visible = torch.ones(4096, 4096).tril().triu(-1024).mean().item()
     windowed = replace(full, causal=True, window=1024)
     assert windowed.work("forward") == pytest.approx(visible * full.work("forward"), rel=2e-3)
+    band = torch.ones(50, 30).tril(-20 + 3).triu(-20 - 7).sum().item()
+    assert Attention(1, 30, 1, 8, queries=50, window=7, ahead=3).work("forward") == pytest.approx(4 * 8 * band / 1e12)
+    assert BlockSparse(4, 4096, 16, 128, kept=0.25).work("both") == pytest.approx(full.work("both") / 4)
+    assert Decode(2, 30, 8, 16, group=4, shortest=10).work("forward") == pytest.approx(40 * 2 * 2 * 16 * 2 / 1e12)
     assert Attention(2, 30, 1, 8, packed=(10, 30)).work("forward") == pytest.approx(4 * 8 * 1000 / 1e12)

@@ -126,7 +126,7 @@ def bench(
     ] = None,
     jobs: Annotated[int, Option(min=0, help="First compile every kernel, in this many processes.")] = 0,
     time_scale: Annotated[float, Option(help="Multiplies the time spent timing.")] = 1.0,
-    timeout: Annotated[float, Option(help="Seconds after which an entrant counts as hung.")] = 180.0,
+    timeout: Annotated[float, Option(help="Seconds after which an entrant counts as hung.")] = 120.0,
     output: Annotated[Path, Option(help="The JSON file to write.")] = Path("attnkit-bench.json"),
     plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf.", show_default="the JSON's name, as .png")] = None,
     load: Annotated[Path | None, Option(help="Measure nothing: print and plot this saved run.")] = None,

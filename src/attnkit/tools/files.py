@@ -26,4 +26,5 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+    """A dataclass is written as its fields."""
+    write_whole(path, (json.dumps(value, indent=1, allow_nan=False, default=vars) + "\n").encode())

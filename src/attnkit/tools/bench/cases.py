@@ -1,13 +1,20 @@
-"""A case to measure, and the result of one entrant in it."""
+"""A case to measure, a suite of them, and the result of one entrant in a case."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from attnkit.tools.bench.entrants import CannotRun, Entrant
 from attnkit.tools.bench.workloads import Workload
 
+if TYPE_CHECKING:
+    from attnkit.tools.bench.goals import Goal
+
 Phase = Literal["forward", "backward", "both"]
+
+APART: tuple[Phase, ...] = ("forward", "backward")
+TOGETHER: tuple[Phase, ...] = ("forward", "both")
+MICROSECONDS = "us"
 
 
 @dataclass(frozen=True)
@@ -16,17 +23,39 @@ class Case:
     phase: Phase
     entrants: tuple[Entrant, ...]
     plain: Workload | None = None  # for the entrant "plain": the tidy workload of like size, raced alongside
-    topic: str = ""  # by which a goal picks its cases
+    topic: str = ""  # words, beside the label's, by which a goal or `--case` picks its cases
 
     @property
     def label(self) -> str:
         return self.workload.label + {"forward": " fwd", "backward": " bwd", "both": " fwd+bwd"}[self.phase]
+
+    def matches(self, pattern: str) -> bool:
+        """Whole words, so that "4k" does not find 64k, nor "fwd" fwd+bwd. The "4k" of "16x4k" counts as a word."""
+        words = f"{self.label} {self.topic}".lower().split()
+        return set(pattern.lower().split()) <= {*words, words[0].rpartition("x")[2]}
 
     def among(self, entrants: Iterable[Entrant]) -> "Case":
         return replace(self, entrants=tuple(entrants))
 
     def workload_of(self, entrant: Entrant) -> Workload:
         return self.plain if entrant.plain and self.plain else self.workload
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    cases: tuple[Case, ...]
+    goals: tuple["Goal", ...]
+    kind: Literal["speed", "memory", "first call"] = "speed"
+    device: str = "cuda"
+    budget: float = 0.05  # seconds of timing for each entrant in each case
+    as_time: bool = False  # shows the time of a call, where the entrants' work differs or the host matters
+
+    @property
+    def unit(self) -> str:
+        speed = MICROSECONDS if self.as_time else self.cases[0].workload.unit
+        return {"speed": speed, "memory": "GiB", "first call": "s"}[self.kind]
 
 
 @dataclass
@@ -43,7 +72,7 @@ class Result:
     error: float | None = None  # relative, against fp64
     seconds: float | None = None
     eager_seconds: float | None = None  # given when `seconds` comes from graph replay
-    rate: float | None = None  # in the suite's unit
+    rate: float | None = None  # TFLOP/s, or TB/s for the softmax and for decoding
     peak_bytes: int | None = None  # inputs included
     added_bytes: int | None = None  # the peak less the inputs
     backward_seconds: float | None = None  # of a first call; `seconds` is then the forward's

@@ -22,20 +22,19 @@ def check(results: dict[str, Tensor], expected: dict[str, Expected], dropout_p: 
     for name, result in results.items():
         if not result.isfinite().all():
             return Verdict(None, f"{name} is not finite")
-    errors = {}
-    for name, (part, exact) in expected.items():
+    errors = []
+    for name, (part, exact, tolerance) in expected.items():
         got = results[name].detach()[part].double()
         if got.shape != exact.shape:
             return Verdict(None, f"{name} has the wrong shape, {tuple(results[name].shape)}")
         if not dropout_p:
-            errors[name] = ((got - exact).norm() / exact.norm()).item()
+            errors.append(error := ((got - exact).norm() / exact.norm()).item())
+            if not error <= (limit := tolerance or TOLERANCE[results["out"].dtype]):
+                finite = error if math.isfinite(error) else None  # JSON has no NaN
+                return Verdict(finite, f"{name} is off by {error:.2g}; the limit is {limit:g}")
         elif fault := _dropout_fault(got, exact, dropout_p):
             return Verdict(None, f"{name} {fault}")
-    if not errors:
-        return Verdict(None)
-    name, error = max(errors.items(), key=lambda item: item[1])
-    tolerance = TOLERANCE[results["out"].dtype]
-    return Verdict(error, None if error <= tolerance else f"{name} is off by {error:.2g}; the limit is {tolerance:g}")
+    return Verdict(max(errors, default=None))
 
 
 def _dropout_fault(got: Tensor, exact: Tensor, p: float) -> str | None:

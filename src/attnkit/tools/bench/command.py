@@ -8,15 +8,15 @@ from time import perf_counter
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from attnkit.tools.bench.cases import Suite
 from attnkit.tools.bench.report import Report, show_suite
 from attnkit.tools.bench.runner import Runner, compile_tasks
-from attnkit.tools.bench.suites import Suite
 from attnkit.tools.bench.worker import Worker
 from attnkit.tools.tables import show
 
 
 def run_suites(suites: Sequence[Suite], output: Path, *, jobs: int, time_scale: float, timeout: float) -> Report:
-    """Print each suite as it finishes, and save all that has finished."""
+    """Print each suite as it finishes, and save the results after each case, so that a killed run keeps them."""
     report = Report()
     show(report.headline)
     with Worker(timeout) as worker:
@@ -26,11 +26,13 @@ def run_suites(suites: Sequence[Suite], output: Path, *, jobs: int, time_scale: 
             with _progress("compiling", tasks) as advance:
                 runner.compile_ahead(suites, jobs, advance)
             show(f"Compiled {tasks} variants in {perf_counter() - start:.0f} s.")
-        for suite in suites:
+        for number, suite in enumerate(suites):
             with _progress(suite.name, len(suite.cases)) as advance:
-                report.suites.append(runner.run(suite, advance))
+                for so_far in runner.run(suite):
+                    report.suites[number:] = [so_far]
+                    report.save(output)
+                    advance()
             show_suite(report.suites[-1])
-            report.save(output)
     return report
 
 

@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnkit
-from attnkit.tools.bench.workloads import Attention, Inputs, Softmax, Triangle, Workload
-
-Forward = Callable[[], Tensor]
+from attnkit.tools.bench.sparse_workloads import BlockSparse
+from attnkit.tools.bench.workloads import Attention, Forward, Inputs, Softmax, Triangle, Workload
 
 
 class CannotRun(Exception):
@@ -38,31 +37,22 @@ class Entrant:
     compiles: Literal["variant", "shape", "process"] | None = None
 
 
-def backend_of(workload: Workload, inputs: Inputs, forward: Forward) -> str | None:
-    """The back end that serves one of attnkit's calls. The fused softmax has no choice of them."""
-    assert isinstance(forward, partial)
-    if isinstance(workload, Attention):
-        options = forward.keywords
-    elif isinstance(workload, Triangle):
-        options = {"layout": "bhsd", "bias": inputs["bias"], "mask": inputs["mask"]}
-    else:
-        return None
-    return backend_name(attnkit.explain(inputs["q"], inputs["k"], inputs["v"], **options))
+def backend_of(forward: Forward) -> str | None:
+    """The back end that serves one of attnkit's calls, if it is one that `explain` covers."""
+    if isinstance(forward, partial) and forward.func is attnkit.attention:
+        return backend_name(attnkit.explain(*forward.args, **forward.keywords))
+    if isinstance(forward, partial) and forward.func is attnkit.triangle_attention:
+        q, k, v, bias, mask = forward.args
+        return backend_name(attnkit.explain(q, k, v, layout="bhsd", bias=bias, mask=mask))
+    return None
 
 
 def backend_name(explanation: str) -> str:
     return explanation.splitlines()[0].removeprefix("backend: ")
 
 
-def _attnkit(workload: Attention | Triangle | Softmax, inputs: Inputs, **extra: Any) -> Forward:
-    if isinstance(workload, Softmax):
-        return partial(
-            attnkit.softmax_dropout, inputs["x"], workload.dropout_p, mask=inputs["mask"], bias=inputs["bias"]
-        )
-    q, k, v = inputs["q"], inputs["k"], inputs["v"]
-    if isinstance(workload, Triangle):
-        return partial(attnkit.triangle_attention, q, k, v, inputs["bias"], inputs["mask"])
-    return partial(attnkit.attention, q, k, v, **workload.options(inputs), **extra)
+def _attnkit(workload: Workload, inputs: Inputs, **extra: Any) -> Forward:
+    return workload.call(inputs, **extra)
 
 
 def _portable() -> AbstractContextManager[object]:
@@ -103,30 +93,46 @@ def _only(backend: str) -> Iterator[None]:
 
 def _fa2(workload: Attention, inputs: Inputs) -> Forward:
     """SDPA's flash back end. SDPA cannot ask it for a window or a packed batch, but its aten op can."""
-    if workload.window is None and not workload.packed:
-        return _sdpa(workload, inputs)
+    return (_sdpa if workload.window is None and not workload.packed else _aten)(workload, inputs)
+
+
+def _aten(workload: Attention, inputs: Inputs) -> Forward:
     _refuse(workload, "softcap", "alibi", "sinks", "bias", "padding_mask")
-    bounds, longest = inputs.get("cu_seqlens_q"), workload.length
-    sizes = (bounds, bounds, longest, longest)
+    bounds = inputs.get("cu_seqlens_q")
+    sizes = (bounds, bounds, workload.queries or workload.length, workload.length)
     arguments = (inputs["q"], inputs["k"], inputs["v"], *sizes, workload.dropout_p, workload.causal, False)
-    window = {} if workload.window is None else {"window_size_left": workload.window, "window_size_right": 0}
-    return lambda: torch.ops.aten._flash_attention_forward.default(*arguments, **window)[0]
+    sides = {"window_size_left": workload.window, "window_size_right": workload.ahead}
+    op, window = torch.ops.aten._flash_attention_forward.default, {} if workload.window is None else sides
+    return lambda: op(*arguments, **window)[0]
+
+
+def _block_lists(block_map: Tensor) -> tuple[Tensor, ...]:
+    """As FA4 and FlexAttention take a map: no partial blocks, then the whole ones. Each is a count and the indices.
+
+    They ascend, since FA4 looks for the end of the keys only in the last block listed.
+    """
+    count, indices = block_map.sum(-1, dtype=torch.int32), block_map.logical_not().int().argsort(stable=True).int()
+    return torch.zeros_like(count), torch.zeros_like(indices), count, indices
 
 
 def _fa4(workload: Attention, inputs: Inputs) -> Forward:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # its disk cache; read at import
     try:
         from flash_attn import cute
+        from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
     except ImportError as error:
         raise CannotRun(f"not installed ({error})") from error
     _refuse(workload, "dropout_p", "alibi", "bias", "padding_mask")
     options: dict[str, Any] = {"causal": workload.causal, "softcap": workload.softcap or 0.0}
     options["learnable_sink"] = inputs.get("sinks")
     if workload.window is not None:
-        options["window_size"] = (workload.window, 0)
+        options["window_size"] = (workload.window, workload.ahead)
     if workload.packed:
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = inputs["cu_seqlens_q"]
         options["max_seqlen_q"] = options["max_seqlen_k"] = workload.length
+    if isinstance(workload, BlockSparse):
+        lists = _block_lists(inputs["block_map"])
+        options["block_sparse_tensors"] = BlockSparseTensorsTorch(*lists, block_size=workload.blocks)
     function = cute.flash_attn_varlen_func if workload.packed else cute.flash_attn_func
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     return lambda: function(q, k, v, **options)[0]
@@ -153,13 +159,16 @@ def _sees_earlier(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Te
 
 
 def _flex(workload: Attention, inputs: Inputs) -> Forward:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-    if workload.options(inputs).keys() != {"causal"}:
-        raise CannotRun("is entered for full and causal attention only")
+    if workload.options(inputs).keys() - {"causal", "sparsity"}:
+        raise CannotRun("is entered for full, causal and block-sparse attention only")
     q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
     length, grouped = workload.length, workload.group > 1
     blocks = create_block_mask(_sees_earlier, None, None, length, length, q.device) if workload.causal else None
+    if isinstance(workload, BlockSparse):
+        none, unused, count, indices = _block_lists(inputs["block_map"])
+        blocks = BlockMask.from_kv_blocks(none, unused, count, indices, workload.blocks, seq_lengths=(length, length))
     flex = _compiled(flex_attention)
     return lambda: flex(q, k, v, block_mask=blocks, enable_gqa=grouped).transpose(1, 2)
 
@@ -193,6 +202,7 @@ PLAIN = Entrant("plain", _attnkit, ours=True, plain=True, compiles="variant")
 SDPA = Entrant("sdpa", _sdpa)
 CUDNN = Entrant("cudnn", _sdpa, partial(_only, "CUDNN_ATTENTION"), compiles="process")
 FA2 = Entrant("fa2", _fa2, partial(_only, "FLASH_ATTENTION"))
+ATEN = Entrant("aten", _aten)
 EFFICIENT = Entrant("efficient", _sdpa, partial(_only, "EFFICIENT_ATTENTION"))
 FLEX = Entrant("flex", _flex, _compiler_settings, compiles="shape")
 FA4 = Entrant("fa4", _fa4, compiles="variant")

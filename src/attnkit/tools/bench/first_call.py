@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from attnkit.tools.bench.cases import Case, Result
-from attnkit.tools.bench.measure import Announce, gradients, record_backend, record_check
+from attnkit.tools.bench.measure import gradients, record_backend, record_check
+from attnkit.tools.bench.worker import Announce
 from attnkit.tools.bench.workloads import Attention, Draw
 from attnkit.tools.timing import synchronize
 
@@ -45,7 +46,7 @@ def first_call(case: Case, device: torch.device, budget: float, announce: Announ
                     tensors = other.inputs(Draw(device, gradients=True))
                     gradients(entrant.bind(other, tensors)(), tensors)
                 result.new_cache_entries = len(os.listdir(cache)) - entries
-                record_backend(result, workload, inputs, forward)
+                record_backend(result, forward)
             record_check(result, workload, {"out": out} | found, expected)
         except Exception as error:
             result.raised(error)

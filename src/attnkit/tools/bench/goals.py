@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from attnkit.tools.bench.cases import Case, Phase, Result
 from attnkit.tools.bench.workloads import Triangle
@@ -32,7 +32,10 @@ class Goal(Protocol):
 
 
 def _figures(results: Sequence[Result], field: str) -> dict[str, float]:
-    return {result.entrant: getattr(result, field) for result in results if result.status == "ok"}
+    figures = {result.entrant: getattr(result, field) for result in results if result.status == "ok"}
+    if field == "eager_seconds":  # without graph replay, `seconds` has the host's share
+        return {name: figures[name] or seconds for name, seconds in _figures(results, "seconds").items()}
+    return figures
 
 
 def _entered(case: Case, *names: str) -> bool:
@@ -43,38 +46,55 @@ def _entered(case: Case, *names: str) -> bool:
 class Ratio:
     """One entrant's speed over the fastest of `against` that ran. A target applies to the geometric mean.
 
-    With `memory` naming a field of the result, the ratio is of that, and a target is a ceiling for every case.
+    With `cost` naming a field of the result, the ratio is of that, and a target is a ceiling for every case.
     """
 
     what: str
     against: tuple[str, ...]
     target: float | None = None
     entrant: str = "attnkit"
-    topic: str | None = None
+    topic: str = ""  # the words that a case must have
     phase: Phase | None = None
-    memory: str | None = None
+    floor: float | None = None  # for every case
+    speed: Literal["rate", "seconds", "eager_seconds"] = "rate"
+    cost: str | None = None
+    all_rivals: bool = False  # the target is not shown if one of `against` gave no figure
 
     def judge(self, measured: Measured) -> Finding | None:
-        ratios, wanted = {}, 0
+        ratios, wanted, complete = {}, 0, True
         for case, results in measured:
-            chosen = self.topic in (None, case.topic) and self.phase in (None, case.phase)
+            chosen = case.matches(self.topic) and self.phase in (None, case.phase)
             if chosen and _entered(case, self.entrant, *self.against):
                 wanted += 1
-                figures = _figures(results, self.memory or "rate")
+                figures = _figures(results, self.cost or self.speed)
+                if self.speed != "rate":
+                    figures = {name: 1 / seconds for name, seconds in figures.items()}
                 rivals = [figures[name] for name in self.against if name in figures]
+                complete &= len(rivals) == len(self.against) or not self.all_rivals
                 if rivals and self.entrant in figures:
-                    ratios[case.label] = figures[self.entrant] / (min if self.memory else max)(rivals)
+                    ratios[case.label] = figures[self.entrant] / (min if self.cost else max)(rivals)
         if not wanted:
             return None
-        target = None if self.target is None else f"{'<=' if self.memory else '>='} {self.target:g}"
+        parts = [] if self.target is None else [f"{'<=' if self.cost else '>='} {self.target:g}"]
+        target = ", ".join(parts + ([] if self.floor is None else [f"none under {self.floor:g}"])) or None
         if not ratios:
             return Finding(self.what, None, None, None, 0, wanted, target)
         mean = statistics.geometric_mean(ratios.values())
-        worst = (max if self.memory else min)(ratios, key=ratios.__getitem__)
-        met = None
-        if self.target is not None and len(ratios) == wanted:
-            met = ratios[worst] <= self.target if self.memory else mean >= self.target
+        worst = (max if self.cost else min)(ratios, key=ratios.__getitem__)
+        met = self._met(mean, ratios[worst]) if target and complete and len(ratios) == wanted else None
         return Finding(self.what, mean, ratios[worst], worst, len(ratios), wanted, target, met)
+
+    def _met(self, mean: float, worst: float) -> bool:
+        if self.cost:
+            return worst <= (self.target or math.inf)
+        return mean >= (self.target or 0) and worst >= (self.floor or 0)
+
+
+def by_phase(topic: str, against: str, target: float, phases: Sequence[Phase]) -> Iterator[Ratio]:
+    """A ratio for each phase, so that a fast backward cannot hide a slow forward."""
+    for phase in phases:
+        words = "with backward" if phase == "both" else phase
+        yield Ratio(f"{topic}, {words} / {against}", (against,), target, topic=topic, phase=phase)
 
 
 @dataclass(frozen=True)
@@ -87,13 +107,14 @@ class Ceiling:
 
     def judge(self, measured: Measured) -> Finding | None:
         results = [result for _, each in measured for result in each]
+        wanted = sum(len(case.entrants) for case, _ in measured)
         values = {f"{r.case}, {r.entrant}": getattr(r, self.field) for r in results if r.status == "ok"}
         target = f"<= {self.limit:g}"
         if not values:
-            return Finding(self.what, None, None, None, 0, len(results), target)
+            return Finding(self.what, None, None, None, 0, wanted, target)
         worst = max(values, key=values.__getitem__)
-        met = values[worst] <= self.limit if len(values) == len(results) else None
-        return Finding(self.what, None, values[worst], worst, len(values), len(results), target, met)
+        met = values[worst] <= self.limit if len(values) == wanted else None
+        return Finding(self.what, None, values[worst], worst, len(values), wanted, target, met)
 
 
 @dataclass(frozen=True)

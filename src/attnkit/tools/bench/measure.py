@@ -1,7 +1,7 @@
 """Measure one case in this process: check every entrant against fp64, then race those that are right."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,34 +10,39 @@ from torch import Tensor
 from attnkit.tools import timing
 from attnkit.tools.bench.cases import Case, Phase, Result
 from attnkit.tools.bench.check import check
-from attnkit.tools.bench.entrants import Entrant, Forward, backend_of
-from attnkit.tools.bench.workloads import Draw, Expected, Inputs, Workload
+from attnkit.tools.bench.entrants import Entrant, backend_of
+from attnkit.tools.bench.worker import Announce
+from attnkit.tools.bench.workloads import Draw, Expected, Forward, Inputs, Workload
 
-# Told which entrant is about to run, or None for all at once, so that a crash or a hang can be laid at its door.
-Announce = Callable[[str | None], None]
+# Seconds for a GPU to finish what is queued. The longest call takes about one, and a compiler may take a minute.
+GPU_PATIENCE = 15
 
 
-def race_case(case: Case, device: torch.device, budget: float, announce: Announce = lambda name: None) -> list[Result]:
+def race_case(case: Case, device: torch.device, budget: float, announce: Announce = lambda *_: None) -> list[Result]:
     """Time a case, for about `budget` seconds an entrant."""
     with timing.side_stream(device):
-        inputs, expected = _prepare(case, device, rotate=True)
+        try:
+            inputs, expected = _prepare(case, device, rotate=True)
+        except Exception as error:  # an exact result may need one of attnkit's selectors, or more memory than there is
+            timing.synchronize(device)
+            return [Result.of(case, entrant).raised(error) for entrant in case.entrants]
         results, calls = [], {}
         for entrant in case.entrants:
             workload = case.workload_of(entrant)
             results.append(result := Result.of(case, entrant))
-            with _attempt(entrant, result, device, announce):
+            with _attempt(entrant, result, device, announce) as finish:
                 forwards = [entrant.bind(workload, each) for each in inputs[workload]]
                 first = inputs[workload][0]
-                record_backend(result, workload, first, forwards[0])
+                record_backend(result, forwards[0])
                 if entrant.checked:
-                    record_check(result, workload, _outputs(forwards[0], first), expected[workload])
+                    record_check(result, workload, _outputs(forwards[0], first, finish), expected[workload])
                 if result.status == "ok":
                     pairs = zip(forwards, inputs[workload], strict=True)
                     ready = [_call(case.phase, forward, each) for forward, each in pairs]
                     ready[0]()  # what works once may fail when repeated, and must not stop the race
                     calls[entrant.name] = ready
 
-        announce(None)
+        announce(None, GPU_PATIENCE + 20 * budget * len(calls) if device.type == "cuda" else None)
         contexts = {entrant.name: entrant.context for entrant in case.entrants}
         timings = timing.race(calls, device=device, budget=budget, contexts=contexts)
 
@@ -57,14 +62,14 @@ def weigh_case(case: Case, device: torch.device, budget: float, announce: Announ
     def weigh(entrant: Entrant) -> Result:  # a function, so that nothing of one entrant's outlives its turn
         workload, result = case.workload_of(entrant), Result.of(case, entrant)
         (tensors,) = inputs[workload]
-        with _attempt(entrant, result, device, announce):
+        with _attempt(entrant, result, device, announce) as finish:
             torch.cuda.reset_peak_memory_stats(device)
             before = torch.cuda.memory_allocated(device)
             forward = entrant.bind(workload, tensors)
-            outputs = _outputs(forward, tensors)
+            outputs = _outputs(forward, tensors, finish)
             result.added_bytes = torch.cuda.max_memory_allocated(device) - before
             result.peak_bytes = result.added_bytes + _bytes(tensors)
-            record_backend(result, workload, tensors, forward)
+            record_backend(result, forward)
             record_check(result, workload, outputs, expected[workload])
         torch.cuda.empty_cache()  # the allocator counts a whole cached block, even one larger than was asked for
         return result
@@ -72,23 +77,19 @@ def weigh_case(case: Case, device: torch.device, budget: float, announce: Announ
     return [weigh(entrant) for entrant in case.entrants]
 
 
-def warm(cases: Sequence[Case], device: torch.device, announce: Announce) -> None:
-    """Run each entrant once, only to compile it. Errors are left for the measurement to meet and report."""
-    for case in cases:
-        for entrant in case.entrants:
-            announce(entrant.name)
-            workload = case.workload_of(entrant)
-            with suppress(Exception), entrant.context():
-                inputs = workload.inputs(Draw(device, gradients=case.phase != "forward"))
-                _call(case.phase, entrant.bind(workload, inputs), inputs)()
-                del inputs
-            timing.synchronize(device)
+def warm(case: Case, device: torch.device, announce: Announce) -> None:
+    """Run the case's one entrant once, only to compile it. An error is left for the measurement to meet and report."""
+    (entrant,) = case.entrants
+    with _attempt(entrant, Result.of(case, entrant), device, announce) as finish:
+        inputs = case.workload.inputs(Draw(device, gradients=case.phase != "forward"))
+        _outputs(entrant.bind(case.workload, inputs), inputs, finish)
+        del inputs
     torch.cuda.empty_cache()
 
 
-def record_backend(result: Result, workload: Workload, inputs: Inputs, forward: Forward) -> None:
+def record_backend(result: Result, forward: Forward) -> None:
     if result.ours:
-        result.backend = backend_of(workload, inputs, forward)
+        result.backend = backend_of(forward)
 
 
 def record_check(result: Result, workload: Workload, outputs: dict[str, Tensor], expected: dict[str, Expected]) -> None:
@@ -120,19 +121,31 @@ def _prepare(
 
 
 @contextmanager
-def _attempt(entrant: Entrant, result: Result, device: torch.device, announce: Announce) -> Iterator[None]:
+def _attempt(
+    entrant: Entrant, result: Result, device: torch.device, announce: Announce
+) -> Iterator[Callable[[], None]]:
+    """Gives a function that waits for the device, under a short deadline: a hang should not cost the whole timeout."""
+
+    def finish() -> None:
+        announce(entrant.name, GPU_PATIENCE)
+        timing.synchronize(device)
+        announce(entrant.name)
+
     announce(entrant.name)
     try:
         with entrant.context():
-            yield
+            yield finish
     except Exception as error:
         result.raised(error)
-    timing.synchronize(device)  # outside the guard: after an illegal access nothing can run in this process again
+    finish()  # outside the guard: after an illegal access nothing can run in this process again
 
 
-def _outputs(forward: Forward, inputs: Inputs) -> dict[str, Tensor]:
+def _outputs(forward: Forward, inputs: Inputs, finish: Callable[[], None]) -> dict[str, Tensor]:
     out = forward()
-    return {"out": out.detach()} | gradients(out, inputs)
+    finish()
+    found = gradients(out, inputs)
+    finish()
+    return {"out": out.detach()} | found
 
 
 def _call(phase: Phase, forward: Forward, inputs: Inputs) -> timing.Call:

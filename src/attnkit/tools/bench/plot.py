@@ -7,6 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from attnkit.tools.bench.cases import MICROSECONDS
 from attnkit.tools.bench.report import Report, SuiteReport
 from attnkit.tools.files import write_whole
 
@@ -40,7 +41,9 @@ def _panel(axes: Axes, suite: SuiteReport, colours: dict[str, tuple[float, float
                 bars[name] = axes.bar(x, value, width, color=colours[name])
     axes.set_xticks(range(len(cases)), list(cases), rotation=25, ha="right", fontsize="x-small")
     axes.set_xlim(-0.5, len(cases) - 0.5)
-    axes.set_ylabel(f"{suite.unit} ({'higher' if suite.kind == 'speed' else 'lower'} is better)")
+    axes.set_ylabel(f"{suite.unit} ({'higher' if suite.unit.endswith('/s') else 'lower'} is better)")
+    if suite.unit == MICROSECONDS and bars:
+        axes.set_yscale("log")
     axes.set_title(suite.title, loc="left")
     axes.set_axisbelow(True)
     axes.grid(axis="y", alpha=0.3)

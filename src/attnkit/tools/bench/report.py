@@ -2,12 +2,12 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from attnkit.tools import machine
-from attnkit.tools.bench.cases import Result
+from attnkit.tools.bench.cases import MICROSECONDS, Result
 from attnkit.tools.bench.goals import Finding
 from attnkit.tools.files import write_json
 from attnkit.tools.tables import figure, show, show_table
@@ -45,7 +45,7 @@ class SuiteReport:
             return result.peak_bytes / 2**30
         if result.seconds is not None and result.backward_seconds is not None:
             return result.seconds + result.backward_seconds
-        return result.rate
+        return result.seconds * 1e6 if self.unit == MICROSECONDS and result.seconds else result.rate
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Report:
         return [result for suite in self.suites for result in suite.results if result.ours and result.status != "ok"]
 
     def save(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, "version": VERSION} | asdict(self))
+        write_json(path, {"format": FORMAT, "version": VERSION} | vars(self))
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -94,7 +94,7 @@ def show_suite(suite: SuiteReport) -> None:
     for label, results in suite.cases.items():
         row = [results.get(name) for name in suite.entrants]
         rows.append([label, *(_cell(suite, result) for result in row)])
-        if any(result and result.eager_seconds for result in row):
+        if suite.unit != MICROSECONDS and any(result and result.eager_seconds for result in row):
             rows.append(["  us, graph/eager", *map(_times, row)])
     show_table(["case", *suite.entrants], rows)
     for note in _notes(suite):
@@ -111,7 +111,7 @@ def _cell(suite: SuiteReport, result: Result | None) -> str:
         return {"cannot run": "n/a", "wrong": "WRONG"}.get(result.status, "FAILED")
     if result.seconds is not None and result.backward_seconds is not None:
         return f"{result.seconds:.1f}, {result.backward_seconds:.1f}"
-    return figure(value)
+    return _times(result) if suite.unit == MICROSECONDS and result.eager_seconds else figure(value)
 
 
 def _times(result: Result | None) -> str:

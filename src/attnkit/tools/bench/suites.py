@@ -1,36 +1,17 @@
 """The named suites: their cases, and the ratios that each is meant to show."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from attnkit.tools.bench import entrants as e
-from attnkit.tools.bench.cases import Case, Phase
-from attnkit.tools.bench.goals import Ceiling, Goal, Growth, Ratio
+from attnkit.tools.bench import serving_suites, sparse_suites
+from attnkit.tools.bench.cases import APART, TOGETHER, Case, Phase, Suite
+from attnkit.tools.bench.goals import Ceiling, Growth, Ratio, by_phase
 from attnkit.tools.bench.workloads import Attention, Softmax, Triangle
-
-Kind = Literal["speed", "memory", "first call"]
-
-APART: tuple[Phase, ...] = ("forward", "backward")
-TOGETHER: tuple[Phase, ...] = ("forward", "both")
-
-
-@dataclass(frozen=True)
-class Suite:
-    name: str
-    title: str
-    cases: tuple[Case, ...]
-    goals: tuple[Goal, ...]
-    kind: Kind = "speed"
-    device: str = "cuda"
-    budget: float = 0.07  # seconds of timing for each entrant in each case
-
-    @property
-    def unit(self) -> str:
-        return {"speed": self.cases[0].workload.unit, "memory": "GiB", "first call": "s"}[self.kind]
 
 
 def standard(length: int, head_size: int, causal: bool, **options: Any) -> Attention:
@@ -38,10 +19,14 @@ def standard(length: int, head_size: int, causal: bool, **options: Any) -> Atten
     return Attention(max(1, 16384 // length), length, 2048 // head_size, head_size, causal, **options)
 
 
-def _grid(phase: Phase, *extra: e.Entrant) -> tuple[Case, ...]:
-    entrants = (e.ATTNKIT, *extra, e.PORTABLE, e.CUDNN, e.FA4, e.FA2, e.FLEX, e.EFFICIENT)
-    points = product((64, 128), (False, True), (1024, 4096, 16384))
-    return tuple(Case(standard(length, head_size, causal), phase, entrants) for head_size, causal, length in points)
+def _grid(phase: Phase, *extra: e.Entrant) -> Iterator[Case]:
+    for head_size, causal, length in product((64, 128, 256), (False, True), (1024, 4096, 16384)):
+        entrants = [e.ATTNKIT, *extra, e.CUDNN, e.FA4]
+        if head_size <= 128:
+            entrants += [e.PORTABLE, e.FA2]
+        if (head_size, causal, length) == (128, True, 4096):  # far behind everywhere, and slow to compile or to run
+            entrants += [e.FLEX, e.EFFICIENT]
+        yield Case(standard(length, head_size, causal), phase, tuple(entrants))
 
 
 def _untidy() -> Iterator[Case]:
@@ -49,12 +34,15 @@ def _untidy() -> Iterator[Case]:
     for phase, head_size, causal in product(APART, (64, 128), (False, True)):
         dense = (e.ATTNKIT, e.PLAIN, e.CUDNN, e.FA4)
         tidy = standard(3072, head_size, causal)
-        yield Case(replace(tidy, length=3000), phase, dense, tidy, "ragged")
+        yield Case(replace(tidy, length=3000), phase, dense, tidy, "ragged off-grid")
         tidy = standard(4096, head_size, causal)
-        yield Case(replace(tidy, group=4), phase, dense, tidy, "gqa")
+        yield Case(replace(tidy, group=4), phase, (e.ATTNKIT, e.PLAIN), tidy, "gqa")
         tidy = standard(2048, head_size, causal)
         packed = replace(tidy, length=max(mixed), packed=mixed)
         yield Case(packed, phase, (e.ATTNKIT, e.PLAIN, e.FA4, e.FA2), tidy, "packed")
+    for phase, causal in product(APART, (False, True)):
+        for workload in (Attention(1, 32760, 12, 128, causal), Attention(2, 4096, 28, 128, causal, group=7)):
+            yield Case(workload, phase, (e.ATTNKIT, e.CUDNN, e.FA4), topic="off-grid")
 
 
 def _cpu() -> Iterator[Case]:
@@ -80,7 +68,7 @@ def _options() -> Iterator[Case]:
 
 def _softmax() -> Iterator[Case]:
     rows = [Softmax((2, 32, 8, 128, keys)) for keys in (512, 1024, 1536, 2048)]
-    yield from (Case(row, "forward", (e.ATTNKIT, e.COPY, e.NEGATE, e.COMPILED, e.EAGER)) for row in rows)
+    yield from (Case(row, "forward", (e.ATTNKIT, e.COPY, e.NEGATE, e.EAGER)) for row in rows)
     yield from (Case(replace(row, dropout_p=0.1), "both", (e.ATTNKIT, e.COMPILED, e.EAGER)) for row in rows)
 
 
@@ -96,98 +84,62 @@ def _masks() -> Iterator[Case]:
         yield Case(replace(plain, padding_mask=True), phase, (e.ATTNKIT, e.PLAIN, e.CUDNN), plain, "padding")
 
 
-def _by_phase(topic: str, against: str, target: float, phases: tuple[Phase, ...]) -> Iterator[Ratio]:
-    """A ratio for each phase, so that a fast backward cannot hide a slow forward."""
-    for phase in phases:
-        words = "with backward" if phase == "both" else phase
-        yield Ratio(f"{topic}, {words} / {against}", (against,), target, topic=topic, phase=phase)
+def _against_fastest(what: str, target: float, floor: float, **which: Any) -> Ratio:
+    return Ratio(f"{what} / best of cuDNN, FA4", FASTEST, target, floor=floor, all_rivals=True, **which)
 
 
 FASTEST = ("cudnn", "fa4")
 MASKED_SDPA = ("cudnn", "efficient")  # the back ends that take a mask
 
+# In the order in which `all` runs them.
 _SUITES = (
     Suite(
         "forward",
         "The standard grid, forward",
-        _grid("forward"),
+        tuple(_grid("forward")),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 1.0),
-            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
+            _against_fastest("attnkit", 1.0, 0.92),
             Ratio("portable / FA2", ("fa2",), 1.2, "portable"),
         ),
     ),
     Suite(
         "backward",
         "The standard grid, backward",
-        _grid("backward", e.DETERMINISTIC),
+        tuple(_grid("backward", e.DETERMINISTIC)),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 0.95),
-            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
-            Ratio("deterministic / attnkit", ("attnkit",), None, "deterministic"),
+            _against_fastest("attnkit", 1.0, 0.92),
+            Ratio("deterministic / attnkit", ("attnkit",), 0.9, "deterministic"),
             Ratio("portable / FA2", ("fa2",), 1.0, "portable"),
         ),
     ),
+    *sparse_suites.SUITES,
+    *serving_suites.SUITES,
     Suite(
         "shapes",
         "Ragged lengths, GQA and packed batches, beside the tidy case of like size",
         tuple(sorted(_untidy(), key=lambda case: case.topic)),
         (
-            *_by_phase("gqa", "plain", 0.9, APART),
-            *_by_phase("packed", "plain", 0.9, APART),
-            *_by_phase("ragged", "plain", 0.9, APART),
+            *by_phase("gqa", "plain", 0.9, APART),
+            *by_phase("packed", "plain", 0.9, APART),
+            *by_phase("ragged", "plain", 0.9, APART),
             Ratio("packed / FA4", ("fa4",), topic="packed"),
-            Ratio("attnkit / best of cuDNN, FA4 that ran", FASTEST),
+            *(_against_fastest(f"off the grid, {x}", 0.95, 0.87, topic="off-grid", phase=x) for x in APART),
         ),
-    ),
-    Suite(
-        "cpu",
-        "The CPU in fp32, beside SDPA given the window as a mask",
-        tuple(_cpu()),
-        (
-            *_by_phase("dense", "sdpa", 0.8, TOGETHER),
-            *_by_phase("window", "sdpa", 3.0, TOGETHER),
-        ),
-        device="cpu",
-        budget=0.5,
-    ),
-    Suite(
-        "memory",
-        "Peak memory of a forward and backward",
-        tuple(
-            Case(Attention(1, length, 8, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE, e.FA2))
-            for length in (16384, 163840)
-        ),
-        (
-            Ratio("attnkit / FA2", ("fa2",), 1.1, memory="peak_bytes"),
-            Ratio("attnkit / FA2, inputs left out", ("fa2",), memory="added_bytes"),
-            Ratio("portable / FA2", ("fa2",), 1.1, "portable", memory="peak_bytes"),
-        ),
-        kind="memory",
-    ),
-    Suite(
-        "first-call",
-        "The first call with an empty cache: forward, then backward",
-        (Case(standard(4096, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE)),),
-        (
-            Ceiling("forward, seconds", "seconds", 10),
-            Ceiling("backward, seconds", "backward_seconds", 15),
-            Ceiling("cache entries made by other sizes", "new_cache_entries", 0),
-        ),
-        kind="first call",
     ),
     Suite(
         "options",
         "Score terms, dropout and windows",
         tuple(sorted(_options(), key=lambda case: case.topic)),
         (
-            *_by_phase("alibi", "plain", 0.85, TOGETHER),
+            *by_phase("alibi", "plain", 0.85, TOGETHER),
             Ratio("dropout / FA2", ("fa2",), 1.3, topic="dropout"),
             Ratio("plain / cuDNN", ("cudnn",), topic="plain"),
-            *_by_phase("sinks", "plain", 0.97, TOGETHER),
+            *by_phase("sinks", "plain", 0.97, TOGETHER),
             Ratio("softcap / FA4", ("fa4",), 1.5, topic="softcap"),
             Ratio("window / FA2", ("fa2",), 2.0, topic="window"),
-            Ratio("window / FA4", ("fa4",), topic="window"),
+            Ratio("window / FA4", ("fa4",), 1.0, topic="window"),
         ),
     ),
     Suite(
@@ -209,6 +161,29 @@ _SUITES = (
         ),
     ),
     Suite(
+        "masks",
+        "A T5-style bias with its gradient, and a key-padding mask that hides nothing",
+        tuple(_masks()),
+        (
+            Ratio("bias / SDPA", MASKED_SDPA, 2.0, topic="bias"),
+            *by_phase("padding", "plain", 0.9, APART),
+        ),
+    ),
+    Suite(
+        "memory",
+        "Peak memory of a forward and backward",
+        tuple(
+            Case(Attention(1, length, 8, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE, e.FA2))
+            for length in (16384, 163840)
+        ),
+        (
+            Ratio("attnkit / FA2", ("fa2",), 1.1, cost="peak_bytes"),
+            Ratio("attnkit / FA2, inputs left out", ("fa2",), cost="added_bytes"),
+            Ratio("portable / FA2", ("fa2",), 1.1, "portable", cost="peak_bytes"),
+        ),
+        kind="memory",
+    ),
+    Suite(
         "triangle-memory",
         "Peak memory of triangle attention, forward and backward",
         (
@@ -219,13 +194,26 @@ _SUITES = (
         kind="memory",
     ),
     Suite(
-        "masks",
-        "A T5-style bias with its gradient, and a key-padding mask that hides nothing",
-        tuple(_masks()),
+        "cpu",
+        "The CPU in fp32, beside SDPA given the window as a mask",
+        tuple(_cpu()),
         (
-            Ratio("bias / SDPA", MASKED_SDPA, 2.0, topic="bias"),
-            *_by_phase("padding", "plain", 0.9, APART),
+            *by_phase("dense", "sdpa", 0.8, TOGETHER),
+            *by_phase("window", "sdpa", 3.0, TOGETHER),
         ),
+        device="cpu",
+        budget=0.5,
+    ),
+    Suite(
+        "first-call",
+        "The first call with an empty cache: forward, then backward",
+        (Case(standard(4096, 128, causal=True), "both", (e.ATTNKIT, e.PORTABLE)),),
+        (
+            Ceiling("forward, seconds", "seconds", 10),
+            Ceiling("backward, seconds", "backward_seconds", 15),
+            Ceiling("cache entries made by other sizes", "new_cache_entries", 0),
+        ),
+        kind="first call",
     ),
 )
 SUITES = {suite.name: suite for suite in _SUITES}
@@ -251,22 +239,16 @@ def select(
     if unknown := [name for name in entrants if name not in known]:
         raise ValueError(f"these suites have no entrant {unknown[0]!r}; choose from {', '.join(known)}")
     for pattern in patterns:
-        if not any(_matches(case, pattern) for suite in chosen.values() for case in suite.cases):
+        if not any(case.matches(pattern) for suite in chosen.values() for case in suite.cases):
             example = next(iter(chosen.values())).cases[0].label
             raise ValueError(f"no case matches {pattern!r}; a case is named like {example!r}")
 
     suites = []
     for suite in chosen.values():
-        cases = [case for case in suite.cases if not patterns or any(_matches(case, p) for p in patterns)]
+        cases = [case for case in suite.cases if not patterns or any(case.matches(p) for p in patterns)]
         cases = [case.among([x for x in case.entrants if not entrants or x.name in entrants]) for case in cases]
         if entered := tuple(case for case in cases if case.entrants):
             suites.append(replace(suite, cases=entered))
     if not suites:
         raise ValueError(f"none of {', '.join(entrants)} is entered in a case that matches {list(patterns)}")
     return suites
-
-
-def _matches(case: Case, pattern: str) -> bool:
-    """Whole words, so that "4k" does not find 64k, nor "fwd" fwd+bwd. The "4k" of "16x4k" counts as a word."""
-    words = f"{case.label} {case.topic}".lower().split()
-    return set(pattern.lower().split()) <= {*words, words[0].rpartition("x")[2]}

@@ -5,9 +5,14 @@ import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 T = TypeVar("T")
+
+
+class Announce(Protocol):
+    def __call__(self, name: str | None, seconds: float | None = None, /) -> None:
+        """Says who runs next, so that a crash or a hang can be laid at its door. `seconds` shortens the timeout."""
 
 
 class Lost(Exception):
@@ -28,19 +33,19 @@ class Worker:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args, announce)`, which has `timeout` seconds from each announcement to the next."""
         process, pipe = self._running or self._start()
-        during = None
+        during, patience = None, self.timeout
         try:
             pipe.send((function, args))
-            while pipe.poll(self.timeout):
+            while pipe.poll(patience):
                 kind, value = pipe.recv()
                 if kind == "returned":
                     return value
                 if kind == "raised":
                     reason = value
                     break
-                during = value
+                during, patience = value[0], min(self.timeout, value[1] or self.timeout)
             else:
-                reason = f"no answer in {self.timeout:g} s"
+                reason = f"no answer in {patience:g} s"
         except (EOFError, ConnectionError):
             process.join()
             reason = f"the process died with exit code {process.exitcode}"
@@ -72,11 +77,15 @@ class Worker:
 def _serve(pipe: Connection) -> None:
     # Inductor's own pool of compilers would start up in the background while we time.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+    def announce(name: str | None, seconds: float | None = None) -> None:
+        pipe.send(("announced", (name, seconds)))
+
     try:
         while True:
             function, args = pipe.recv()
             try:
-                pipe.send(("returned", function(*args, lambda name: pipe.send(("announced", name)))))
+                pipe.send(("returned", function(*args, announce)))
             except Exception as error:
                 pipe.send(("raised", f"{type(error).__name__}: {error}".splitlines()[0]))
     except (EOFError, ConnectionError, KeyboardInterrupt):

@@ -1,16 +1,20 @@
 """What is computed: each workload makes its inputs, counts its work, and gives a part of its exact result."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+import attnkit
 from attnkit.tools.exact import exact_attention
 
 Inputs = dict[str, Tensor]
+Forward = Callable[[], Tensor]
 
 ALL = slice(None)
 LAST = slice(-1, None)
@@ -22,6 +26,7 @@ class Expected(NamedTuple):
 
     part: tuple[Any, ...]
     value: Tensor
+    tolerance: float | None = None  # of the relative error, if not the dtype's usual one
 
 
 class Workload(Protocol):
@@ -33,7 +38,8 @@ class Workload(Protocol):
     def dropout_p(self) -> float: ...
 
     @property
-    def label(self) -> str: ...
+    def label(self) -> str:
+        """Its first word is the size."""
 
     @property
     def variant(self) -> str:
@@ -44,6 +50,9 @@ class Workload(Protocol):
 
     def inputs(self, draw: "Draw") -> Inputs:
         """Every tensor of the call, and `dout`. Those that training would differentiate come from `draw.leaf`."""
+
+    def call(self, inputs: Inputs) -> Forward:
+        """attnkit's call. What a user would build only once is built here."""
 
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
         """Parts of `out` and of the gradients (`dq`, ...) in fp64, without dropout."""
@@ -72,13 +81,13 @@ def _attention_tflop(scores: float, head_size: int, phase: str) -> float:
     return {"forward": 2, "backward": 5, "both": 7}[phase] * 2 * head_size * scores / 1e12
 
 
-def _short(length: int) -> str:
+def short(length: int) -> str:
     return f"{length // 1024}k" if length % 1024 == 0 else str(length)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Self-attention over q (B, S, H, D), or over (total, H, D) when `packed` gives the sequences' lengths."""
+    """Attention over q (B, S, H, D), or over (total, H, D) when `packed` gives the sequences' lengths."""
 
     unit: ClassVar[str] = "TFLOP/s"
 
@@ -89,7 +98,9 @@ class Attention:
     causal: bool = False
     group: int = 1  # query heads to a key head
     packed: tuple[int, ...] = ()
-    window: int | None = None  # keys before the query; goes with `causal`
+    queries: int | None = None  # if not `length`
+    window: int | None = None  # keys before the query
+    ahead: int = 0  # and after it
     softcap: float | None = None
     dropout_p: float = 0.0
     alibi: bool = False
@@ -101,17 +112,18 @@ class Attention:
 
     @property
     def label(self) -> str:
-        size = f"{self.batch}x~{_short(sum(self.packed) // self.batch)}" if self.packed else ""
-        return f"{size or f'{self.batch}x{_short(self.length)}'} H{self.heads} {self.variant}"
+        size = f"{self.batch}x~{short(sum(self.packed) // self.batch)}" if self.packed else ""
+        return f"{size or f'{self.batch}x{short(self.length)}'} H{self.heads} {self.variant}"
 
     @property
     def variant(self) -> str:
         words = {
             f"D{self.head_size}": True,
+            f"q{short(self.queries or 0)}": self.queries,
             "causal" if self.causal else "full": True,
             "packed": self.packed,
             f"gqa{self.group}": self.group > 1,
-            f"window{self.window}": self.window is not None,
+            f"window{self.window}" + f"+{self.ahead}" * bool(self.ahead): self.window is not None,
             "softcap": self.softcap,
             "dropout": self.dropout_p,
             "alibi": self.alibi,
@@ -124,6 +136,10 @@ class Attention:
 
     def work(self, phase: str) -> float:
         def scores(length: int) -> float:
+            if self.queries:
+                before, after = self.window or length, self.ahead if self.causal or self.window else self.queries
+                rows = range(length - self.queries, length)
+                return sum(max(0, min(length, p + after + 1) - max(0, p - before)) for p in rows)
             if not self.causal:
                 return length**2
             too_far_back = 0 if self.window is None else max(0, length - self.window)
@@ -133,16 +149,16 @@ class Attention:
         return _attention_tflop(self.heads * total, self.head_size, phase)
 
     def inputs(self, draw: Draw) -> Inputs:
-        def tokens(heads: int) -> Tensor:
+        def tokens(length: int, heads: int) -> Tensor:
             if self.packed:
                 return draw.normal(sum(self.packed), heads, self.head_size, dtype=self.dtype)
             if self.heads_first:
-                return draw.normal(self.batch, heads, self.length, self.head_size, dtype=self.dtype).transpose(1, 2)
-            return draw.normal(self.batch, self.length, heads, self.head_size, dtype=self.dtype)
+                return draw.normal(self.batch, heads, length, self.head_size, dtype=self.dtype).transpose(1, 2)
+            return draw.normal(self.batch, length, heads, self.head_size, dtype=self.dtype)
 
-        key_heads = self.heads // self.group
-        made = {name: draw.leaf(tokens(n)) for name, n in (("q", self.heads), ("k", key_heads), ("v", key_heads))}
-        made["dout"] = tokens(self.heads)
+        queries, keys = (self.queries or self.length, self.heads), (self.length, self.heads // self.group)
+        made = {name: draw.leaf(tokens(*sizes)) for name, sizes in (("q", queries), ("k", keys), ("v", keys))}
+        made["dout"] = tokens(*queries)
         if self.packed:
             made["cu_seqlens_q"] = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=draw.device)
         if self.alibi:
@@ -162,29 +178,33 @@ class Attention:
         if self.packed:
             options |= {"layout": "thd", "max_seqlen_q": self.length, "max_seqlen_k": self.length}
         if self.window is not None:
-            options["window"] = (self.window, 0)
+            options["window"] = (self.window, self.ahead)
         if self.softcap:
             options["softcap"] = self.softcap
         if self.dropout_p:
             options["dropout_p"] = self.dropout_p
         return options
 
+    def call(self, inputs: Inputs, **extra: Any) -> Forward:
+        return partial(attnkit.attention, inputs["q"], inputs["k"], inputs["v"], **self.options(inputs), **extra)
+
+    def terms(self, inputs: Inputs, rows: slice) -> dict[str, Any]:
+        """The keywords of the reference, for these rows of the last key head's query heads."""
+        group, options = slice(-self.group, None), Attention.options(self, inputs)
+        terms = {name: x for name, x in options.items() if name in ("causal", "window", "softcap", "mask")}
+        terms |= {name: inputs[name].detach()[group] for name in ("alibi_slopes", "sinks") if name in inputs}
+        return terms | ({"bias": inputs["bias"][:, group, rows]} if self.bias else {})
+
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
         """The last key head with its query heads, in every sequence."""
         group = slice(-self.group, None)
-        rows = ALL if self.batch * self.length**2 <= MOST_SCORES or self.packed else slice(-256, None)
+        scores = self.batch * (self.queries or self.length) * self.length
+        rows = ALL if scores <= MOST_SCORES or self.packed else slice(-256, None)
         of_queries, of_keys = (..., rows, group, ALL), (..., LAST, ALL)
         q, dout = inputs["q"][of_queries], inputs["dout"][of_queries]
         k, v = inputs["k"][of_keys], inputs["v"][of_keys]
 
-        options = self.options(inputs)
-        terms: dict[str, Any] = {
-            name: options[name] for name in ("causal", "window", "softcap", "mask") if name in options
-        }
-        terms |= {name: inputs[name].detach()[group] for name in ("alibi_slopes", "sinks") if name in inputs}
-        if self.bias:
-            terms["bias"] = inputs["bias"][:, group, rows]
-
+        terms = self.terms(inputs, rows)
         if self.packed:
             sequences = zip(*(x[None].split(list(self.packed), dim=1) for x in (q, k, v, dout)), strict=True)
             parts = [exact_attention(q, k, v, dout if gradients else None, **terms) for q, k, v, dout in sequences]
@@ -230,6 +250,9 @@ class Triangle:
             "dout": draw.normal(*shape, dtype=self.dtype),
         }
 
+    def call(self, inputs: Inputs) -> Forward:
+        return partial(attnkit.triangle_attention, *(inputs[name] for name in ("q", "k", "v", "bias", "mask")))
+
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
         """The last head. No row is wholly hidden, so replacing a score with -1e9 is the same as dropping it."""
         entries = ALL if self.size**3 <= MOST_SCORES else slice(-8, None)
@@ -274,6 +297,9 @@ class Softmax:
             "mask": draw.chance(batch, groups, 1, 1, keys, p=0.2).to(self.dtype) * -3e4,
             "dout": draw.normal(*self.shape, dtype=self.dtype),
         }
+
+    def call(self, inputs: Inputs) -> Forward:
+        return partial(attnkit.softmax_dropout, inputs["x"], self.dropout_p, mask=inputs["mask"], bias=inputs["bias"])
 
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
         """The last head."""

@@ -1,0 +1,90 @@
+"""The suites of inference: FP8, decoding, and calls that take microseconds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from attnkit.tools.bench import entrants as e
+from attnkit.tools.bench.cases import Case, Suite
+from attnkit.tools.bench.goals import Ceiling, Ratio
+from attnkit.tools.bench.serving_workloads import Decode, Fp8
+from attnkit.tools.bench.sparse_suites import VIDEO
+from attnkit.tools.bench.workloads import Attention
+
+
+def _decode() -> Iterator[Case]:
+    steps = [Decode(batch, length, 32, 128, group=4) for batch, length in ((1, 131072), (32, 8192), (128, 1024))]
+    yield from (Case(step, "forward", (e.ATTNKIT, e.CUDNN, e.FA2)) for step in steps)
+    changes: list[dict[str, Any]] = [{"page": 16}, {"queries": 4, "causal": True}, {"quantised": True}]
+    for change, step in product(changes, steps):
+        yield Case(replace(step, **change), "forward", (e.ATTNKIT, e.PLAIN), step)
+    yield Case(replace(steps[1], length=32768, shortest=100), "forward", (e.ATTNKIT, e.PLAIN), steps[1])
+
+
+def _short_calls() -> Iterator[Attention]:
+    def call(batch: int, heads: int, queries: int, keys: int, head_size: int = 128, **options: Any) -> Attention:
+        return Attention(batch, keys, heads, head_size, queries=queries, **options)
+
+    for causal in (False, True):
+        yield from (call(4, 8, 1024, 128, size, causal=causal) for size in (64, 128, 192, 256))
+        yield call(1, 1, 128, 2048, causal=causal)
+        yield call(4, 8, 17, 1030, causal=causal)
+        yield from (call(4, 8, 1024, 1024, size, causal=causal, group=4, alibi=True) for size in (128, 192))
+        yield call(4, 4, 1, 519, causal=causal, alibi=True)
+        yield from (call(1, 4, 1, 1024, causal=causal, group=4, alibi=alibi) for alibi in (False, True))
+        yield call(1, 1, 1024, 1024, causal=causal, dropout_p=0.2)
+    for sizes in ((1, 1, 128, 2048), (8, 32, 1024, 1024), (8, 32, 1024, 128), (8, 32, 17, 1030)):
+        yield call(*sizes, window=256)
+        # The aten op takes a side as long as the keys to be open, which is wrong where the queries outnumber them.
+        yield call(*sizes, window=128, ahead=min(128, sizes[-1] - 1))
+    yield call(8, 32, 1024, 1024, 192, window=256)
+
+
+def _short() -> Iterator[Case]:
+    for workload in _short_calls():
+        # PyTorch's wheels build the aten op without ALiBi, so there it is given less to do.
+        entrants = (e.ATTNKIT, replace(e.ATEN, plain=workload.alibi))
+        plain = replace(workload, alibi=False) if workload.alibi else None
+        yield Case(workload, "forward", entrants, plain, "narrow" if workload.head_size <= 128 else "wide")
+
+
+SUITES = (
+    Suite(
+        "fp8",
+        "FP8 beside bf16: the kernel alone, on e4m3 inputs, and with quantisation",
+        tuple(
+            Case(Fp8(*VIDEO, quantised=quantised), "forward", (e.ATTNKIT, e.PLAIN), Attention(*VIDEO))
+            for quantised in (True, False)
+        ),
+        (
+            Ratio("kernel alone / bf16", ("plain",), 1.4, topic="e4m3"),
+            Ratio("with quantisation / bf16", ("plain",), 1.25, topic="fp8"),
+            Ceiling("relative error", "error", 0.07),
+        ),
+    ),
+    Suite(
+        "decode",
+        "A step of decoding, 32 heads over 8; plain is one query over a whole, contiguous bf16 cache",
+        tuple(_decode()),
+        (
+            Ratio("attnkit / cuDNN", ("cudnn",), 1.0),
+            Ratio("pages of 16 / plain", ("plain",), 0.9, topic="pages16"),
+            Ratio("4 queries / plain", ("plain",), 0.85, topic="q4"),
+            Ratio("spread lengths / plain", ("plain",), 0.8, topic="spread"),
+            Ratio("e4m3 cache, steps a second / plain", ("plain",), 1.6, topic="e4m3", speed="seconds"),
+        ),
+    ),
+    Suite(
+        "short",
+        "Short calls beside the aten flash op, by graph replay / eagerly",
+        tuple(_short()),
+        (
+            Ratio("replayed / aten", ("aten",), 1.3),
+            Ratio("replayed, D up to 128 / aten", ("aten",), topic="narrow", floor=0.95),
+            Ratio("replayed, D 192 and 256 / aten", ("aten",), topic="wide", floor=0.95),
+            Ratio("eager / aten", ("aten",), 1.0, speed="eager_seconds"),
+        ),
+        as_time=True,
+    ),
+)

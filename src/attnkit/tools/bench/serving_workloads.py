@@ -1,0 +1,107 @@
+"""Workloads of inference: a step of decoding over a KV cache, and attention in FP8."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import attnkit
+from attnkit.tools.bench.workloads import Attention, Draw, Expected, Forward, Inputs
+
+E4M3 = torch.float8_e4m3fn
+DESCALE = 1 / 16  # of a standard normal tensor that is stored as e4m3
+
+
+def _as_e4m3(inputs: Inputs, names: str) -> Inputs:
+    made = {}
+    for name in names:
+        batch, _, heads, _ = inputs[name].shape
+        made[name] = (inputs[name] / DESCALE).to(E4M3)
+        made[f"{name}_descale"] = torch.full((batch, heads), DESCALE, device=inputs[name].device)
+    return inputs | made
+
+
+def _descale(inputs: Inputs) -> tuple[Tensor | None, ...]:
+    return tuple(inputs.get(f"{name}_descale") for name in "qkv")
+
+
+def _as_meant(inputs: Inputs) -> Inputs:
+    """e4m3 tensors widened and scaled, which is exact."""
+    return inputs | {name: x.to(inputs["dout"].dtype) * DESCALE for name, x in inputs.items() if x.dtype == E4M3}
+
+
+@dataclass(frozen=True)
+class Fp8(Attention):
+    """`precision="fp8"` or, to time the kernel alone, inputs that are e4m3 already."""
+
+    quantised: bool = False
+
+    @property
+    def variant(self) -> str:
+        return f"{super().variant} {'e4m3' if self.quantised else 'fp8'}"
+
+    def inputs(self, draw: Draw) -> Inputs:
+        return _as_e4m3(super().inputs(draw), "qkv" * self.quantised)
+
+    def options(self, inputs: Inputs) -> dict[str, Any]:
+        return {"causal": self.causal} | ({"descale": _descale(inputs)} if self.quantised else {"precision": "fp8"})
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The tolerance only tells right from wrong. The suite has a goal for the error."""
+        return {name: x._replace(tolerance=0.1) for name, x in super().expected(_as_meant(inputs), gradients).items()}
+
+
+@dataclass(frozen=True)
+class Decode(Attention):
+    """`attention_with_kvcache` over caches of `length` slots. Nothing is appended, as the peers append nothing."""
+
+    unit: ClassVar[str] = "TB/s"
+
+    queries: int | None = 1
+    page: int | None = None  # its slots; the pages lie in a random order
+    shortest: int | None = None  # the sequences' lengths then run evenly from this to `length`
+    quantised: bool = False
+
+    @property
+    def variant(self) -> str:
+        words = {f"pages{self.page}": self.page, "spread": self.shortest, "e4m3": self.quantised}
+        return " ".join([super().variant, *(word for word, present in words.items() if present), "cache"])
+
+    @property
+    def lengths(self) -> list[int]:
+        return torch.linspace(self.shortest or self.length, self.length, self.batch).round().int().tolist()
+
+    def work(self, phase: str) -> float:
+        """The keys and values that are in use."""
+        slot = 2 * self.heads // self.group * self.head_size * (1 if self.quantised else self.dtype.itemsize)
+        return sum(self.lengths) * slot / 1e12
+
+    def inputs(self, draw: Draw) -> Inputs:
+        def shuffled(count: int) -> Tensor:
+            return draw.normal(count, dtype=torch.float32).argsort().int()
+
+        made = _as_e4m3(super().inputs(draw), "kv" * self.quantised)
+        made["cache_seqlens"] = torch.tensor(self.lengths, dtype=torch.int32, device=draw.device)[shuffled(self.batch)]
+        if self.page:
+            made |= {name: made[name].flatten(0, 1).unflatten(0, (-1, self.page)) for name in "kv"}
+            made["block_table"] = shuffled(len(made["k"])).view(self.batch, -1)
+        return made
+
+    def call(self, inputs: Inputs, **extra: Any) -> Forward:
+        options: dict[str, Any] = {name: inputs.get(name) for name in ("cache_seqlens", "block_table")}
+        options |= {"causal": self.causal, "descale": _descale(inputs) if self.quantised else None}
+        return partial(attnkit.attention_with_kvcache, inputs["q"], inputs["k"], inputs["v"], **options)
+
+    def terms(self, inputs: Inputs, rows: slice) -> dict[str, Any]:
+        ends = inputs["cache_seqlens"][:, None, None, None]
+        if self.causal:
+            ends = ends - torch.arange(inputs["q"].shape[1], device=ends.device).flip(0)[:, None]
+        return {"mask": torch.arange(self.length, device=ends.device) < ends}
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        inputs = _as_meant(inputs | {name: inputs[name][:, :, -1:] for name in "kv"})
+        if self.page:
+            inputs |= {name: inputs[name][inputs["block_table"]].flatten(1, 2) for name in "kv"}
+        return super().expected(inputs, gradients)
