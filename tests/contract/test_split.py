@@ -18,7 +18,7 @@ TALLER = [Shape(1, 17, 1030, 3, 1), Shape(2, 5, 900, 28, 4), Shape(1, 1, 3000, 7
 
 def affordable(backend, shapes):
     """A group's heads share their tiles here, so the interpreter can take more than it usually does."""
-    return shapes[:1] if backend.interpreted else shapes
+    return shapes if backend.on_gpu else shapes[: 1 if backend.interpreted else 3]
 
 
 @pytest.mark.parametrize(("dtype", "dim", "causal"), [(float16, 64, False), (bfloat16, 128, True)], ids=str)

@@ -67,7 +67,9 @@ def check_cache(backend, shape, lengths=None, *, new=0, page=None, indexed=False
     cache_dtype = E4M3 if "descale" in options else q.dtype
     factors = [torch.as_tensor(s, device=q.device).double() for s in options.get("descale", (1, 1, 1))[1:]]
     factors = [s[:, None, :, None] if s.dim() else s for s in factors]
-    stored = [(x / s).where(filled, torch.nan).to(cache_dtype).double() for x, s in zip((k, v), factors, strict=True)]
+    stored = [
+        (x.double() / s).where(filled, torch.nan).to(cache_dtype).double() for x, s in zip((k, v), factors, strict=True)
+    ]
     caches = [store(storage.holding(x).to(cache_dtype)) for x in stored]
 
     steps = torch.arange(new, device=q.device)
@@ -87,7 +89,7 @@ def check_cache(backend, shape, lengths=None, *, new=0, page=None, indexed=False
         allowed = torch.zeros_like(x)
         if new:
             at = (torch.arange(shape.batch, device=q.device)[:, None], lengths[:, None] + steps)
-            x[at] = fresh[name] / factor
+            x[at] = fresh[name].double() / factor
             if cache_dtype == E4M3 or (name == "k" and "rotary_cos" in options):
                 allowed[at] = torch.finfo(cache_dtype).eps * (x[at].abs() + 2**-6)
         got, want = (y.nan_to_num(1e9) for y in (cache.double(), storage.holding(x)))
