@@ -118,7 +118,9 @@ def results(function, inputs):
 
 
 @each(*ALL)
-def test_one_graph_serves_every_length(make):
+def test_one_graph_serves_every_length(make, monkeypatch):
+    # Or PyTorch would assume that sizes which happen to be equal stay so.
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
     function, inputs = make(133)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(results(compiled, inputs), results(function, inputs))

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support.compare import assert_same, check, describe, random_dout, run
-from support.shapes import FEW_PACKINGS, FEW_SHAPES, LONG, aligned
+from support.patterns import map_pattern
+from support.shapes import CROWDED_PACKING, FEW_PACKINGS, FEW_SHAPES, LONG, Shape, aligned
 from torch import bfloat16, float16, float32
 
 import attnkit
@@ -58,3 +59,42 @@ def test_the_forward_needs_no_flag(backend):
     inputs = backend.qkv(backend.affordable(SHAPES)[-1])
     first, second = (attnkit.attention(*inputs, causal=True, return_lse=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+def repeated_call(backend, case):
+    """A function that gives the results whose bits are promised. Each has inputs of its own."""
+    shape = Shape(2, 2100, 2100, 8, 2)
+    small = case in ("packed", "sparse", "default")
+    inputs, options = backend.qkv(shape, *((float16, 64) if small else (bfloat16, 128))), {"deterministic": True}
+    if case == "packed":
+        inputs, packing = backend.packed(CROWDED_PACKING)
+        keys = backend.ints(CROWDED_PACKING.keys)
+        options |= packing | {"window": (140, 3), "key_range": (keys // 3, keys)}
+    elif case == "sparse":
+        options["sparsity"] = map_pattern(backend, (shape.batch, shape.heads), shape.queries, shape.keys)
+    elif case == "causal":
+        options["causal"] = True
+    else:
+        precision = "fp8" if case == "fp8" else None
+        return lambda: attnkit.attention(*inputs, precision=precision, return_lse=True)
+    dout = random_dout(inputs[0], inputs[2])
+    return lambda: list(run(*inputs, dout, **options).values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["causal", "packed", "sparse", "default", "fp8"])
+def test_a_thousand_repeats_on_two_streams_at_once(gpu_backend, case):
+    """Kernels that share the SMs run in ever new orders, which brings out a missing barrier or shared scratch."""
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    calls = [repeated_call(gpu_backend, case) for _ in streams]
+    firsts = [call() for call in calls]
+    wrong = torch.zeros(2, len(firsts[0]), dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    for repeat in range(1000):
+        for stream, call, first, count in zip(streams, calls, firsts, wrong, strict=True):
+            with torch.cuda.stream(stream):
+                if repeat % 20 == 0:  # lets the host get ahead, so that both streams have work at once
+                    torch.cuda._sleep(30_000_000)
+                count += torch.stack([(x != y).any() for x, y in zip(call(), first, strict=True)])
+    torch.cuda.synchronize()
+    assert not wrong.any(), f"repeats that differed, by stream and result (out, lse, dq, dk, dv): {wrong.tolist()}"

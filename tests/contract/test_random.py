@@ -1,15 +1,33 @@
-"""Seeded random mixes of options, each on random shapes, values and strides."""
+"""Seeded random mixes of options, each on random shapes, values and strides, in poisoned and guarded buffers.
 
+By default this is a quick sample. For 2,000 calls on each back end, in 20 mixes that compile side by side:
+
+    ATTNKIT_SWEEP=2000 pytest tests/contract/test_random.py -n 8 --dist load
+"""
+
+import math
+import os
 import random
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from support.compare import check, random_dout
+from support.caches import check_cache, rotary_tables
+from support.compare import assert_accurate, check, describe, oracle_for, random_dout, run
+from support.guards import guarded_plans
+from support.patterns import list_pattern, map_pattern
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
-FEATURES = "packed causal window q_offset key_range mask bias alibi_slopes softcap sinks dropout_p".split()
+from attnkit.plan import Plan
+
+SWEEP = int(os.environ.get("ATTNKIT_SWEEP", "0"))
+SWEEP_CALLS = 100  # for each seed
+
+FEATURES = "packed causal window q_offset key_range mask bias alibi_slopes softcap sinks sparsity dropout_p".split()
+CACHE_FEATURES = "causal window cache_leftpad rotary alibi_slopes softcap sinks num_splits descale".split()
 
 
 def draw_length(rng, longest):
@@ -17,20 +35,20 @@ def draw_length(rng, longest):
     return rng.choice([rng.randint(2, 8), rng.randint(2, longest), rng.randint(2, longest), near_a_tile_edge])
 
 
-def draw_call(rng, backend, features, dtype, dim, stores):
+def draw_call(rng, backend, features, dtype, dims, stores, pattern):
     longest, most = (900, 4) if backend.on_gpu else (50, 2) if backend.interpreted else (300, 3)
     batch, key_heads = rng.randint(1, most), rng.randint(1, most - 1)
     heads = key_heads * rng.randint(1, min(most, 3))
     if "packed" in features:
         lengths = [tuple(draw_length(rng, longest) for _ in range(batch)) for _ in range(2)]
         packing = Packing(*lengths, heads, key_heads, spare=rng.choice([0, 5]))
-        (q, k, v), options = backend.packed(packing, dtype, dim)
+        (q, k, v), options = backend.packed(packing, dtype, *dims)
         options |= packing.max_seqlens
         queries, keys = map(max, lengths)
         key_counts = backend.ints(packing.keys)
     else:
         queries, keys = draw_length(rng, longest), draw_length(rng, longest)
-        q, k, v = backend.qkv(Shape(batch, queries, keys, heads, key_heads), dtype, dim)
+        q, k, v = backend.qkv(Shape(batch, queries, keys, heads, key_heads), dtype, *dims)
         options = {"layout": rng.choice(["bshd", "bhsd"])}
         if options["layout"] == "bhsd":
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -51,24 +69,100 @@ def draw_call(rng, backend, features, dtype, dim, stores):
         "alibi_slopes": backend.slopes(*rng.choice([(heads,), (batch, heads)])),
         "softcap": rng.uniform(2, 20),
         "sinks": backend.randn(heads, dtype=torch.float32),
+        "sparsity": pattern(backend, (batch, heads), queries, keys),
         "dropout_p": rng.choice([0.125, 0.5]),
     }
     options |= {name: x for name, x in values.items() if name in features}
-    options["scale"] = rng.choice([None, rng.uniform(0.3 if backend.on_gpu else -1.5, 1.5) * dim**-0.5])
+    options["scale"] = rng.choice([None, rng.uniform(0.3 if backend.on_gpu else -1.5, 1.5) * dims[0] ** -0.5])
     q, k, v, dout = (rng.choice(stores)(x) for x in (q, k, v, random_dout(q, v)))
     return (q, k, v), options | {"dout": dout, "lse_gradient": rng.random() < 0.5}
 
 
-@pytest.mark.parametrize("seed", range(3))
+def check_fp8(q, k, v, *, dout, lse_gradient, **options):
+    """The error rule with a floor for e4m3's three bits, on scores of deviation 1. It finds faults, not lost bits."""
+    q.copy_(q / 2.5)
+    if options.get("dropout_p"):
+        options["rng_state"] = torch.randint(2**40, (2,), device=q.device)
+    got = run(q, k, v, dout, precision="fp8", **options)
+    inputs = {"q": q, "k": k, "v": v} | {name: options[name] for name in ("bias", "sinks") if name in options}
+    rule = {"label": describe(q=q, k=k, v=v, precision="fp8", **options), "layout": options["layout"], "slack": 0.2}
+    # The sum that makes a sink's or a shared bias's gradient may cancel to less than its terms' errors.
+    assert all(got.pop(name).isfinite().all() for name in ("dbias", "dsinks") if name in got), rule["label"]
+    assert not got.pop("lse").isnan().any(), rule["label"]
+    assert_accurate(got, oracle_for(q, k, options), inputs, dout, **rule)
+
+
+def attention_calls(rng, backend, guards, count):
+    """`count` calls that share their options, dtype and head sizes, and so, mostly, their kernels."""
+    features = {name for name in FEATURES if rng.random() < 0.4}
+    dtype = rng.choice([torch.float16, torch.bfloat16] * 2 + [torch.float32] * (backend.name != "hopper"))
+    sizes = [8, 32, 56, 64, 64, 80, 96, 104, 128, 128, 192, 256] if backend.on_gpu else [1, 7, 16, 33, 64, 130]
+    dim = rng.choice([size for size in sizes if size <= 130 or dtype != torch.float32])
+    dims = (dim, rng.choice([dim, dim, dim, min(dim, rng.choice(sizes))]))
+    patterns = [partial(map_pattern, block_q=rows, block_k=keys) for rows, keys in product((64, 128), repeat=2)]
+    patterns += [partial(list_pattern, block_q=rows) for rows in (64, 128) if backend.name != "hopper"]
+    pattern = rng.choice(patterns)
+    fixed = {"deterministic": rng.random() < 0.3, "out_dtype": torch.float32 if rng.random() < 0.2 else None}
+    checker = check_fp8 if rng.random() < 0.2 and dtype != torch.float32 and min(dims) >= 16 else check
+    stores = [guards.around, *ALIGNED, *([] if backend.on_gpu else UNALIGNED)]
+    for _ in range(count):
+        inputs, options = draw_call(rng, backend, features, dtype, dims, stores, pattern)
+        checker(*inputs, **options, **fixed)
+        yield describe(q=inputs[0], k=inputs[1], v=inputs[2], **options, **fixed)
+
+
+def cache_calls(rng, backend, guards, count):
+    features = {name for name in CACHE_FEATURES if rng.random() < 0.4}
+    dtype, dim = rng.choice([torch.float16, torch.bfloat16]), rng.choice([32, 64, 80, 128, 256])
+    place = rng.choice([{"page": rng.choice([1, 16, 48, 256])}, {"indexed": True}, {}])
+    if backend.name == "hopper":
+        features, place = features - {"num_splits", "descale"}, {}
+    interleaved, few = rng.random() < 0.5, rng.choice([1, 4, 4, 70])
+    longest, most = (5000, 6) if backend.on_gpu else (100, 2) if backend.interpreted else (300, 3)
+    for _ in range(count):
+        batch, queries, key_heads = rng.randint(1, most), rng.randint(1, few), rng.randint(1, most // 2)
+        shape = Shape(batch, queries, queries + draw_length(rng, longest), key_heads * rng.randint(1, most), key_heads)
+        new = queries if "rotary" in features else rng.choice([0, 1, queries])
+        lengths = backend.randint(0, shape.keys - new, batch)
+        values = {
+            "causal": True,
+            "window": (rng.randint(0, shape.keys), 0),
+            "cache_leftpad": lengths // rng.randint(1, 5),
+            "alibi_slopes": backend.slopes(batch, shape.heads),
+            "softcap": rng.uniform(2, 20),
+            "sinks": backend.randn(shape.heads, dtype=torch.float32),
+            "num_splits": rng.randint(2, 9),
+            "descale": (None, *(1 + torch.rand(2, batch, key_heads, device=backend.device)) / 40),
+        }
+        options = {name: x for name, x in values.items() if name in features} | place
+        if "rotary" in features:
+            options |= rotary_tables(backend, shape.keys, 32, backend.dtype(dtype)) | {
+                "rotary_interleaved": interleaved
+            }
+        check_cache(backend, shape, lengths, new=new, dtype=dtype, dim=dim, store=guards.around, **options)
+        yield describe(shape=shape, lengths=lengths, new=new, dim=dim, **options)
+
+
+@pytest.mark.parametrize("seed", range(math.ceil(SWEEP / SWEEP_CALLS) or 5))
 def test_random_calls(backend, seed):
     """A GPU pays for each mix and not for its calls; the others pay for each call."""
-    mixes, calls = (1, 16) if backend.on_gpu else (3, 1) if backend.interpreted else (30, 1)
+    calls = 2 if backend.interpreted else SWEEP_CALLS if SWEEP else 16
+    mixes, each = (1, calls) if backend.on_gpu else (calls, 1)
     rng = random.Random(f"{backend.name} {seed}")
-    for _ in range(mixes):
-        features = {name for name in FEATURES if rng.random() < 0.45}
-        dtype = rng.choice([torch.float16, torch.bfloat16] + [torch.float32] * (backend.name != "hopper"))
-        dim = rng.choice([8, 32, 56, 64, 104, 128] if backend.on_gpu else [1, 7, 16, 33, 64, 130])
-        stores = [torch.Tensor.contiguous, *ALIGNED, *([] if backend.on_gpu else UNALIGNED)]
-        for _ in range(calls):
-            inputs, options = draw_call(rng, backend, features, dtype, dim, stores)
-            check(*inputs, **options)
+    torch.manual_seed(seed)
+    with guarded_plans() as guards:
+        for _ in range(mixes):
+            for label in (cache_calls if seed % 5 == 4 else attention_calls)(rng, backend, guards, each):
+                guards.check(label)
+
+
+@pytest.mark.parametrize(("step", "place"), [(-1, "before"), (6, "after"), (5, None)])
+def test_the_guards_poison_a_buffer_and_notice_a_stray_write(step, place):
+    with guarded_plans() as guards:
+        plan = Plan(torch.device("cpu"), ())
+        plan.results = [plan.empty((2, 3), torch.float16)]
+        (buffer,) = plan()
+        assert buffer.isnan().all()
+        buffer.as_strided((), (), buffer.storage_offset() + step).zero_()
+        with pytest.raises(AssertionError, match=place) if place else nullcontext():
+            guards.check()
