@@ -15,6 +15,7 @@ from support.patterns import random_lists, random_map
 from support.shapes import Shape
 from support.strides import aligned_pitch
 from torch import float32
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -99,6 +100,8 @@ ALL = (causal, score_terms, packed, block_map, lists, fp8, merge, kvcache, softm
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+    with shape_config.patch(use_duck_shape=False):  # or sizes that happen to be equal are assumed to stay so
+        yield
 
 
 def copied(x):
@@ -118,9 +121,7 @@ def results(function, inputs):
 
 
 @each(*ALL)
-def test_one_graph_serves_every_length(make, monkeypatch):
-    # Or PyTorch would assume that sizes which happen to be equal stay so.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+def test_one_graph_serves_every_length(make):
     function, inputs = make(133)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(results(compiled, inputs), results(function, inputs))

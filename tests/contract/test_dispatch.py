@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.backends import BACKENDS, CPU
 from support.compare import assert_same, random_dout, run
-from support.shapes import TINY
+from support.shapes import CROWDED, TINY
 
 import attnkit
 
@@ -31,7 +31,7 @@ def test_cpu_tensors_go_to_the_cpu_back_end():
 @pytest.mark.gpu
 def test_cuda_tensors_go_to_the_fastest_that_takes_them():
     best = BACKENDS[-1]
-    assert chosen(*best.qkv(TINY)) == best.name
+    assert chosen(*best.qkv(CROWDED)) == best.name
     fp32 = best.qkv(TINY, torch.float32)
     assert chosen(*fp32) == "triton"
     assert "hopper" in attnkit.explain(*fp32), "it says why the others declined"

@@ -194,7 +194,7 @@ def test_the_backward_over_lists_repeats_on_request(general_backend):
     [
         (0, 99, "block_count"),
         (0, -1, "block_count"),
-        (1, -30, "block_offset"),
+        (1, -64, "block_offset"),
         (1, 2**31 - 1, "block_offset"),
         (2, 2**30, "column_count"),
         (3, 90, "column_index"),
