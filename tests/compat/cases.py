@@ -33,6 +33,17 @@ def packed():
     return qkv, (cu_q, cu_k, *LONGEST), {"layout": "thd", "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
 
 
+def paged(k, v):
+    """`packed`'s keys and values in shuffled pages of 16, with NaN in the free slots; and their table."""
+    table = torch.randperm(15, device=DEVICE).int().view(3, 5)
+    pools = [torch.full((15, 16, *x.shape[1:]), torch.nan, dtype=x.dtype, device=DEVICE) for x in (k, v)]
+    for row, start, end in zip(table, EDGES_K, EDGES_K[1:], strict=False):
+        at = torch.arange(end - start, device=DEVICE)
+        for pool, x in zip(pools, (k, v), strict=True):
+            pool[row[at // 16], at % 16] = x[start:end]
+    return *pools, table
+
+
 def slopes():
     return torch.tensor([0.3, 0.1, 0.02, 0.2], device=DEVICE)
 

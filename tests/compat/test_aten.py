@@ -11,12 +11,14 @@ from compat.cases import (
     ints,
     leaves,
     packed,
+    paged,
     randn,
     slopes,
     survivors,
 )
 from torch.nn.attention.varlen import varlen_attn
 
+from attnkit import ops
 from attnkit.compat import _shared
 from attnkit.compat.aten import register
 
@@ -181,8 +183,36 @@ def test_the_operator_that_fills_a_buffer():
 
 
 @newer_schema
+@pytest.mark.parametrize("num_splits", [None, 1, 3])
+def test_num_splits_reaches_the_back_end(num_splits, monkeypatch):
+    qkv, edges, where = packed()
+    asked, attend = [], ops.attention
+    monkeypatch.setattr(ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))
+    out = aten._flash_attention_forward(*qkv, *edges, 0.0, True, False, num_splits=num_splits)[0]
+    assert asked == [num_splits]
+    assert_right({"out": out}, *qkv, causal=True, **where)
+
+
+@newer_schema
+def test_pages():
+    (q, k, v), (cu_q, cu_k, *longest), where = packed()
+    *pages, table = paged(k, v)
+    keywords = {"block_table": table, "seqused_k": cu_k.diff()}
+    out, lse, *_ = aten._flash_attention_forward(q, *pages, cu_q, None, *longest, 0.0, True, False, **keywords)
+    assert lse.isposinf().any() and not lse.isneginf().any()
+    assert_right({"out": out, "lse": lse.where(lse.isfinite(), -lse)}, q, k, v, causal=True, **where)
+    assert torch.equal(
+        varlen_attn(q, *pages, cu_q, None, *longest, window_size=(-1, 0), enable_gqa=True, **keywords), out
+    )
+
+
+@newer_schema
 def test_what_cannot_be_honoured_is_named():
-    qkv, edges, _ = packed()
-    for name, x in (("block_table", ints(0)[None]), ("num_splits", 4)):
-        with pytest.raises(ValueError, match=name):
-            aten._flash_attention_forward(*qkv, *edges, 0.0, True, False, **{name: x})
+    (q, k, v), (cu_q, cu_k, *longest), _ = packed()
+    *pages, table = paged(k, v)
+    with pytest.raises(ValueError, match="num_splits is -2"):
+        aten._flash_attention_forward(q, k, v, cu_q, cu_k, *longest, 0.0, True, False, num_splits=-2)
+    with pytest.raises(ValueError, match="block_table is given without the keys' lengths"):
+        aten._flash_attention_forward(q, *pages, cu_q, None, *longest, 0.0, True, False, block_table=table)
+    with pytest.raises(ValueError, match="return_debug_mask is True"):
+        aten._flash_attention_forward(q, *pages, cu_q, cu_k, *longest, 0.0, True, True, block_table=table)

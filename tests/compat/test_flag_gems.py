@@ -1,6 +1,7 @@
 import torch
 from compat.cases import DEVICE, assert_right, dense, gradients, ints, leaves, packed, slopes, survivors
 
+import attnkit
 from attnkit.compat import flag_gems
 from attnkit.compat.flag_gems import ops
 
@@ -21,6 +22,14 @@ def test_every_option_and_autograd():
     dout = torch.randn_like(out)
     got = {"out": out.detach(), "lse": lse} | gradients(torch.autograd.grad(out, qkv, dout))
     assert_right(got, *qkv, dout, dropout_p=0.25, keep=survivors(probs, 0.25), window=(20, 9), **keywords)
+
+
+def test_disable_splitkv_asks_for_one_part(monkeypatch):
+    asked, attend = [], attnkit.ops.attention
+    monkeypatch.setattr(attnkit.ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))
+    for disabled in (False, True):
+        ops.flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False, disable_splitkv=disabled)
+    assert asked == [None, 1]
 
 
 def test_backward_replays_dropout():

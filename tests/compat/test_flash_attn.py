@@ -25,6 +25,7 @@ TAIL = "dropout_p softmax_scale causal window_size softcap alibi_slopes determin
 EDGES = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 SCORES = "dropout_p softmax_scale causal window_size_left window_size_right softcap alibi_slopes"
 SAVED = "dout q k v out softmax_lse dq dk dv"
+LISTS = "block_count block_offset column_count column_index"
 SIGNATURES = {
     "flash_attn_func": f"q k v {TAIL}",
     "flash_attn_kvpacked_func": f"q kv {TAIL}",
@@ -32,11 +33,19 @@ SIGNATURES = {
     "flash_attn_varlen_func": f"q k v {EDGES} {TAIL} block_table",
     "flash_attn_varlen_kvpacked_func": f"q kv {EDGES} {TAIL}",
     "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
+    "flash_attn_with_kvcache": (
+        "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
+        "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits return_softmax_lse"
+    ),
+    "sparse_attn_func": f"q k v {LISTS} {TAIL.replace('window_size', '')}",
+    "sparse_attn_varlen_func": f"q k v {LISTS} {EDGES} {TAIL.replace('window_size', '')}",
+    "sparse_attn_with_sla": "q k v topk feature_map use_bf16 use_fp8",
     "_flash_attn_forward": f"q k v {SCORES} return_softmax",
     "_flash_attn_varlen_forward": f"q k v {EDGES} {SCORES} return_softmax block_table leftpad_k seqused_k zero_tensors",
     "_flash_attn_backward": f"{SAVED} {SCORES} deterministic rng_state",
     "_flash_attn_varlen_backward": f"{SAVED} {EDGES} {SCORES} deterministic rng_state zero_tensors",
 }
+TRAINING = [name for name in flash_attn.__all__ if name.startswith("flash_attn") and name.endswith("_func")]
 EVERYTHING = {"dropout_p": 0.25, "scale": 0.2, "window": (20, 9), "softcap": 4.0}
 
 
@@ -60,13 +69,13 @@ def training_case(name):
     return lambda q, k, v, *tail: function(q, k, v, *edges, *tail), (q, k, v), where
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", TRAINING)
 def test_causal_is_anchored_bottom_right(name):
     function, qkv, where = training_case(name)
     assert_trains(lambda *x: function(*x, 0.0, None, True), *qkv, causal=True, **where)
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", TRAINING)
 def test_every_option_by_position(name):
     function, qkv, where = training_case(name)
     qkv = leaves(*qkv)
@@ -151,10 +160,6 @@ def test_used_keys_are_as_if_the_rest_had_been_cut_out():
 
 def test_what_cannot_be_honoured_is_named():
     (q, k, v), edges, _ = packed()
-    with pytest.raises(ValueError, match="block_table"):
-        flash_attn.flash_attn_varlen_func(q, k, v, *edges, block_table=ints(0)[None])
-    with pytest.raises(ValueError, match="block_table"):
-        interface._flash_attn_varlen_forward(q, k, v, *edges, 0.0, None, True, block_table=ints(0)[None])
     with pytest.raises(ValueError, match="seqused_k has shape"):
         interface._flash_attn_varlen_forward(q, k, v, *edges, 0.0, None, True, seqused_k=ints(5))
     with pytest.raises(ValueError, match="cu_seqlens_q is None"):

@@ -9,6 +9,7 @@ import pytest
 from attnkit import compat
 from attnkit.compat import flag_gems as our_gems
 from attnkit.compat import flash_attn as our_flash
+from attnkit.compat.flash_attn.utils import sparse_utils
 
 ROOTS = ("flash_attn", "flag_gems", "unicore")
 
@@ -42,6 +43,8 @@ def real(tmp_path, monkeypatch):
         "flash_attn/__init__.py": "flash_attn_func = 'real'",
         "flash_attn/bert_padding.py": "pad_input = 'real'",
         "flash_attn/rotary.py": "from flash_attn import flash_attn_func",
+        "flash_attn/utils/__init__.py": "",
+        "flash_attn/utils/benchmark.py": "timer = 'real'",
         "flag_gems/__init__.py": "from flag_gems.ops import *\ndevice = 'real'",
         "flag_gems/ops/__init__.py": "def flash_attention_forward(): return 'real'\nadd = 'real'",
         "unicore/__init__.py": "import unicore.modules",
@@ -60,8 +63,10 @@ def test_imports_give_the_drop_ins_until_removal(bare, install):
     import flag_gems
     import flash_attn.bert_padding
     from flash_attn.flash_attn_interface import _flash_attn_forward, _wrapped_flash_attn_forward
+    from flash_attn.utils.sparse_utils import get_block_map_meansim
     from unicore.modules import softmax_dropout
 
+    assert get_block_map_meansim is sparse_utils.get_block_map_meansim
     assert flash_attn.flash_attn_func is our_flash.flash_attn_func
     assert flash_attn.bert_padding.pad_input is our_flash.bert_padding.pad_input
     assert _flash_attn_forward is _wrapped_flash_attn_forward is our_flash.flash_attn_interface._flash_attn_forward
@@ -149,6 +154,8 @@ def test_a_real_flash_attn_is_hidden_but_for_its_other_modules(real, install):
 
     assert bert_padding.pad_input is our_flash.bert_padding.pad_input
     assert rotary.flash_attn_func is our_flash.flash_attn_func
+    assert importlib.import_module("flash_attn.utils.benchmark").timer == "real"
+    assert importlib.import_module("flash_attn.utils.sparse_utils").block_map_lut is sparse_utils.block_map_lut
     handle.remove()
     assert (sys.modules["flash_attn.bert_padding"], sys.modules["flash_attn"]) == original
     assert importlib.import_module("flash_attn.rotary").flash_attn_func == "real"

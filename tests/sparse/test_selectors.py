@@ -25,12 +25,13 @@ def means(x, block, heads):
 
 
 def causal_maps(queries, keys, block_q, block_k):
-    """The blocks that hold a pair which causal attention sees, and those that hold a query's own position."""
+    """The blocks that hold a pair which causal attention sees, and those that hold a query's own position or key 0."""
     visible = torch.zeros(-(-queries // block_q), -(-keys // block_k), dtype=torch.bool)
     own = visible.clone()
     for query in range(max(queries - keys, 0), queries):
         block = (query + keys - queries) // block_k
         visible[query // block_q, : block + 1] = own[query // block_q, block] = True
+    own[:, 0] = visible[:, 0]
     return visible, own
 
 
@@ -42,7 +43,7 @@ def assert_best(kept, scores, among):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_topk_keeps_the_best_blocks(backend, causal):
-    for shape in SHAPES + LARGE * (not backend.interpreted):
+    for shape in [*SHAPES, (1, 400, 800, 1, 1)] + LARGE * (not backend.interpreted):
         q, k, _ = backend.qkv(shape, torch.bfloat16)
         k += 3  # A common offset changes no rank.
         block_q, block_k = (64, 128) if shape[1] > shape[2] else (128, 64)

@@ -96,14 +96,15 @@ def trained(dim, device, **options):
 @pytest.mark.parametrize("linear_keys", ["all", "unselected"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_module_adds_both_branches(linear_keys, compiled):
+    """The fused passes trace with symbolic shapes in the next test. PyTorch's take 10 s to, and so are spared it."""
     module = trained(128, BEST.device, BLKQ=128, linear_keys=linear_keys)
 
     def ours(q, k, v, weight, bias):
         return torch.func.functional_call(module, {"proj_l.weight": weight, "proj_l.bias": bias}, (q, k, v))
 
     torch.compiler.reset()
-    ours = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else ours
-    for length in (330, 1200):
+    ours = torch.compile(ours, fullgraph=True, dynamic=BEST.on_gpu, backend="aot_eager") if compiled else ours
+    for length in (330, 1200)[: 1 + BEST.on_gpu]:
         qkv = inputs(BEST, (1, length, length, 4, 2), dim=128)
         pattern = topk_blocks(*qkv[:2], 0.4, layout="bhsd")
 
@@ -114,6 +115,7 @@ def test_the_module_adds_both_branches(linear_keys, compiled):
         assert_agree(ours, theirs, (*qkv, *module.parameters()), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:2], ids=lambda backend: backend.name, indirect=True)
 def test_the_fused_passes_trace(backend):
     """As operators, which `torch.compile` reaches on the CPU only with the Triton back end forced."""
     q, k, v = inputs(backend, (1, 70, 70, 1, 1), torch.float16, 24)
@@ -151,6 +153,13 @@ def test_empty_inputs(backend, linear_keys):
         out = module(q.requires_grad_(), k.requires_grad_(), v)
         assert torch.equal(out, module.proj_l.bias.to(q.dtype).expand(q.shape))
         assert not any(x.any() for x in torch.autograd.grad(out.sum(), (q, k)))
+
+
+def test_an_adapter_around_the_projection_is_refused():
+    module = SparseLinearAttention(8, 0.5)
+    module.proj_l = torch.nn.Sequential(module.proj_l)
+    with pytest.raises(TypeError, match="proj_l is a"):
+        module(X, X, X)
 
 
 X = torch.zeros(1, 2, 70, 8)

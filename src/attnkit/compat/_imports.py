@@ -17,6 +17,8 @@ SOURCES = {
     "flash_attn": "attnkit.compat.flash_attn",
     "flash_attn.bert_padding": "attnkit.compat.flash_attn.bert_padding",
     "flash_attn.flash_attn_interface": "attnkit.compat.flash_attn.flash_attn_interface",
+    "flash_attn.utils": None,
+    "flash_attn.utils.sparse_utils": "attnkit.compat.flash_attn.utils.sparse_utils",
     "flag_gems": "attnkit.compat.flag_gems",
     "flag_gems.ops": "attnkit.compat.flag_gems.ops",
     "unicore": None,

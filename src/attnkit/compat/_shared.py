@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import require_tensors
+from attnkit import ops
+from attnkit.functional.arguments import parse, require_tensors
 from attnkit.functional.attention import (
     AttentionGradients,
     attention,
@@ -15,6 +16,7 @@ from attnkit.functional.attention import (
     attention_probs,
     draw_rng_state,
 )
+from attnkit.functional.kvcache import MAX_SPLITS, attend_paged
 
 Keywords = dict[str, Any]
 """Keyword arguments for `attention`."""
@@ -44,6 +46,15 @@ def dense_or_packed(q: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: 
     return dense(q) if cu_q is None and cu_k is None else packed(cu_q, cu_k, max_q, max_k)
 
 
+def sides(window: Any) -> Any:
+    """Upstream leaves any negative side open."""
+    if window == (-1, -1) or window == (None, None):
+        return None
+    if isinstance(window, tuple | list):
+        return [None if isinstance(side, int) and side < 0 else side for side in window]
+    return window
+
+
 def scores(
     dropout_p: float,
     scale: float | None,
@@ -54,15 +65,11 @@ def scores(
     deterministic: bool = False,
 ) -> Keywords:
     """The options that act on the scores, in flash-attn's order."""
-    if window == (-1, -1) or window == (None, None):
-        window = None
-    elif isinstance(window, tuple | list):
-        window = [None if isinstance(side, int) and side < 0 else side for side in window]  # any negative side is open
     return {
         "dropout_p": dropout_p,
         "scale": scale,
         "causal": causal,
-        "window": window,
+        "window": sides(window),
         "softcap": softcap,
         "alibi_slopes": alibi_slopes,
         "deterministic": deterministic or None,  # False is only upstream's default, so PyTorch's switch still counts
@@ -90,16 +97,49 @@ def used_keys(q: Tensor, where: Keywords, seqused_k: Tensor | None, leftpad_k: T
     return {"key_range": (leftpad_k, seqused_k), "q_offset": q_offset}
 
 
-def refuse_paging(block_table: Tensor | None) -> None:
-    if block_table is not None:
-        raise ValueError("block_table is given, but attnkit does not read paged keys; expected None")
+def paged_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Keywords,
+    block_table: Tensor,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+) -> Forward:
+    """k and v are pages (pages, page size, Hk, D). Without `seqused_k`, `cu_seqlens_k` gives the keys' lengths."""
+    if seqused_k is None:
+        edges = options.get("cu_seqlens_k")
+        if not isinstance(edges, Tensor):
+            raise ValueError("block_table is given without the keys' lengths; expected seqused_k or cu_seqlens_k")
+        seqused_k = edges.diff()
+    options = options | {"cu_seqlens_k": None, "key_range": (leftpad_k, None)}
+    return Forward(*attend_paged(q, k, v, block_table, seqused_k, **options), None, None)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Keywords, probs_dtype: torch.dtype | None = None) -> Forward:
+def refuse_with_pages(**given: Any) -> None:
+    for name, value in given.items():
+        if value:
+            raise ValueError(f"{name} is {value}, which is not offered with a block_table")
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Keywords,
+    probs_dtype: torch.dtype | None = None,
+    num_splits: int | None = None,
+) -> Forward:
     """Only `out` has a gradient. A `probs_dtype` asks for the signed probabilities, under the same dropout mask."""
     if options["dropout_p"] and "rng_state" not in options:
         options = options | {"rng_state": draw_rng_state(q.device)}
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    if not num_splits:
+        out, lse = attention(q, k, v, return_lse=True, **options)
+    elif 1 <= num_splits <= MAX_SPLITS:
+        inputs, settled = parse(q, k, v, **options)
+        out, lse = ops.attention(inputs, settled._replace(num_splits=num_splits))
+    else:
+        raise ValueError(f"num_splits is {num_splits}; expected 1 to {MAX_SPLITS}, or None or 0 to have it chosen")
     probs = None if probs_dtype is None else attention_probs(q, k, out_dtype=probs_dtype, **options)
     return Forward(out, lse.detach() if lse.requires_grad else lse, probs, options.get("rng_state"))
 
@@ -146,14 +186,18 @@ def fill(**pairs: tuple[Tensor | None, Tensor]) -> None:
     """Copies each result into the caller's buffer, if there is one. One bad buffer leaves them all unwritten."""
     given = {name: (buffer, result) for name, (buffer, result) in pairs.items() if buffer is not None}
     for name, (buffer, result) in given.items():
-        require_tensors(**{name: buffer})
-        if not buffer.is_floating_point():
-            raise TypeError(f"{name} has dtype {buffer.dtype}; expected {result.dtype}")
-        if buffer.shape != result.shape or buffer.device != result.device:
-            raise ValueError(
-                f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "
-                f"expected {tuple(result.shape)} on {result.device}"
-            )
+        check_buffer(name, buffer, result)
     with torch.no_grad():
         for buffer, result in given.values():
             buffer.copy_(result)
+
+
+def check_buffer(name: str, buffer: Tensor, result: Tensor) -> None:
+    require_tensors(**{name: buffer})
+    if not buffer.is_floating_point():
+        raise TypeError(f"{name} has dtype {buffer.dtype}; expected {result.dtype}")
+    if buffer.shape != result.shape or buffer.device != result.device:
+        raise ValueError(
+            f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "
+            f"expected {tuple(result.shape)} on {result.device}"
+        )

@@ -64,10 +64,7 @@ def _flash_forward(
     num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
     """(out, lse, rng_state, unused, debug mask) of tensors (B, S, H, D) or (total, H, D)."""
-    _shared.refuse_paging(block_table)
-    if num_splits not in (None, 0, 1):
-        raise ValueError(f"num_splits is {num_splits}, but attnkit does not split the keys; expected None, 0 or 1")
-    for name, given in (("alibi_slopes", alibi_slopes), ("seqused_k", seqused_k)):
+    for name, given in (("alibi_slopes", alibi_slopes), ("seqused_k", seqused_k), ("block_table", block_table)):
         if given is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
             raise ValueError(
                 f"{name} is given and an input requires a gradient, which would be wrong: "
@@ -75,8 +72,13 @@ def _flash_forward(
             )
     where = _shared.dense_or_packed(query, cum_seq_q, cum_seq_k, max_q, max_k)
     options = _shared.scores(dropout_p, scale, is_causal, (window_size_left, window_size_right), None, alibi_slopes)
-    options |= where | _shared.used_keys(query, where, seqused_k)
-    return _forward(query, key, value, options, return_debug_mask)
+    if block_table is None:
+        options |= where | _shared.used_keys(query, where, seqused_k)
+        return _forward(query, key, value, options, return_debug_mask, num_splits)
+    _shared.refuse_with_pages(return_debug_mask=return_debug_mask, num_splits=num_splits)
+    with _shared.as_kernel(query):
+        result = _shared.paged_forward(query, key, value, options | where, block_table, seqused_k)
+    return _results(_laid_out_like(query, result.out), result, may_be_empty=True)
 
 
 def _flash_forward_into(
@@ -168,16 +170,22 @@ def _sdpa_backward(
     return _backward(grad_out, (query, key, value), out, logsumexp, philox_seed, philox_offset, options)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, options: _shared.Keywords, debug: bool) -> tuple[Tensor, ...]:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, options: _shared.Keywords, debug: bool, num_splits: int | None = None
+) -> tuple[Tensor, ...]:
     length = 2 if options["layout"] == "bhsd" else 1
     # Otherwise each query sees at least the key at its own position, and the LSE needs no second launch.
     may_be_empty = options["layout"] == "thd" or "key_range" in options or q.shape[length] > k.shape[length]
     turned = _turn_to_memory_order(q, options)
     with _shared.as_kernel(q):
         result = _shared.forward(
-            _turn(q, turned), _turn(k, turned), _turn(v, turned), options, q.dtype if debug else None
+            _turn(q, turned), _turn(k, turned), _turn(v, turned), options, q.dtype if debug else None, num_splits
         )
         out = _laid_out_like(q, _turn(result.out, turned))
+    return _results(out, result, may_be_empty)
+
+
+def _results(out: Tensor, result: _shared.Forward, may_be_empty: bool) -> tuple[Tensor, ...]:
     if may_be_empty:
         _shared.mark_empty_rows(result.lse, torch.inf)
     state = _shared.state_or_blank(result)

@@ -43,9 +43,9 @@ def _launch(plan: Plan, machine: Machine, kernel: Any, feature_map: str, chunk: 
     x = plan.inputs[0]
     assert x is not None
     batch, heads, length, _ = x.shape
-    width, bf16 = tile_width(x), x.dtype == torch.bfloat16
-    rows, stages = (64, 3) if machine.shared_memory >= ROOMY else (32, 2)
-    constants = map(tl.constexpr, (feature_map, rows if bf16 else rows // 2, width, stages, bf16))
+    width = tile_width(x)
+    rows, stages = (64, 3) if machine.shared_memory >= ROOMY else (32, 1)
+    constants = map(tl.constexpr, (feature_map, rows, width, stages, x.dtype == torch.float16))
     if programs := math.prod((batch, heads, triton.cdiv(length, chunk))):
         work = kernels.Work(heads, length, chunk, *constants)
         launch(plan, machine, kernel, programs, *arguments, work, num_warps=8 if width > 64 else 4)

@@ -19,8 +19,8 @@ class Work(NamedTuple):
     ROWS: Any
     WIDTH: Any
     STAGES: Any
-    BF16: Any
-    """Multiply in bf16. Otherwise in TF32, which has the digits of fp16 and the range that long sums need."""
+    FP16: Any
+    """The tokens' dtype, in which products are taken, if it is not bf16."""
 
 
 class Summary(NamedTuple):
@@ -59,14 +59,18 @@ def _store(x: Strided, work: Work, at: Place, first: tl.tensor, tile: tl.tensor)
 
 @triton.jit
 def _load_summary(x: Summary, work: Work, at: Place) -> tuple:
-    """The products [D, D], ready to multiply, and the totals [1, D]."""
+    """The products [D, D] in 16 bits, a factor that goes with them, and the totals [1, D]."""
     pair, channels = at.batch * work.heads + at.head, tl.arange(0, work.WIDTH)
     live = channels < x.products.width
     products = load_rows(
         x.products, plane(x.products, pair, at.chunk), channels[:, None], channels[None, :], live[:, None]
     )
     totals = tl.load(plane(x.totals, pair, at.chunk) + channels * x.totals.column, mask=live, other=0.0)
-    return _operand(products, work), totals[None, :]
+    factor = 1.0
+    if work.FP16:  # Sums over many keys pass its range, and their gradients fall below it.
+        factor = tl.maximum(tl.max(tl.abs(products)), 1e-30) / 2**15
+        products /= factor
+    return _operand(products, work), factor, totals[None, :]
 
 
 @triton.jit
@@ -84,7 +88,7 @@ def _store_summary(x: Summary, work: Work, at: Place, products: tl.tensor, total
 
 @triton.jit
 def _operand(tile: tl.tensor, work: Work) -> tl.tensor:
-    return tile.to(tl.bfloat16 if work.BF16 else tl.float32)
+    return tile.to(tl.float16 if work.FP16 else tl.bfloat16)
 
 
 @triton.jit
@@ -129,7 +133,7 @@ def summarise(k: Strided, v: Strided, summary: Summary, work: Work) -> None:
     products, totals = tl.zeros([work.WIDTH, work.WIDTH], tl.float32), tl.zeros([work.WIDTH], tl.float32)
     for first in tl.range(at.start, at.end, work.ROWS, num_stages=work.STAGES):
         features = _features(k, work, at, first)
-        products = tl.dot(_operand(features, work).T, _operand(_load(v, work, at, first), work), products)
+        products = tl.dot(_operand(features, work).T, _load(v, work, at, first), products)
         totals += tl.sum(features, 0)
     _store_summary(summary, work, at, products, totals)
 
@@ -137,11 +141,11 @@ def summarise(k: Strided, v: Strided, summary: Summary, work: Work) -> None:
 @triton.jit
 def summarise_backward(k: Strided, v: Strided, dsummary: Summary, dk: Strided, dv: Strided, work: Work) -> None:
     at = _locate(work)
-    dproducts, dtotals = _load_summary(dsummary, work, at)
+    dproducts, factor, dtotals = _load_summary(dsummary, work, at)
     for first in tl.range(at.start, at.end, work.ROWS, num_stages=work.STAGES):
         features = _features(k, work, at, first)
-        _store(dv, work, at, first, tl.dot(_operand(features, work), dproducts))
-        dfeatures = tl.dot(_operand(_load(v, work, at, first), work), dproducts.T) + dtotals
+        _store(dv, work, at, first, tl.dot(_operand(features, work), dproducts) * factor)
+        dfeatures = tl.dot(_load(v, work, at, first), dproducts.T) * factor + dtotals
         _store(dk, work, at, first, _through_features(features, dfeatures, work))
 
 
@@ -151,12 +155,12 @@ def consult(
 ) -> None:
     """out = base + bias + f(q) products / (eps + f(q) totals)."""
     at = _locate(work)
-    products, totals = _load_summary(summary, work, at)
+    products, factor, totals = _load_summary(summary, work, at)
     channels = tl.arange(0, work.WIDTH)[None, :]
     shift = tl.load(bias + channels, mask=channels < q.width, other=0.0)
     for first in tl.range(at.start, at.end, work.ROWS, num_stages=work.STAGES):
         features = _features(q, work, at, first)
-        linear = tl.dot(_operand(features * _reciprocal(features, totals, eps), work), products)
+        linear = tl.dot(_operand(features, work), products) * (_reciprocal(features, totals, eps) * factor)
         _store(out, work, at, first, linear + shift + _load(base, work, at, first))
 
 
@@ -172,17 +176,20 @@ def consult_backward(
     work: Work,
 ) -> None:
     at = _locate(work)
-    products, totals = _load_summary(summary, work, at)
+    products, factor, totals = _load_summary(summary, work, at)
     dproducts = tl.zeros([work.WIDTH, work.WIDTH], tl.float32)
     dtotals, dshift = tl.zeros([work.WIDTH], tl.float32), tl.zeros([work.WIDTH], tl.float32)
     for first in tl.range(at.start, at.end, work.ROWS, num_stages=work.STAGES):
         features, gradient = _features(q, work, at, first), _load(dout, work, at, first)
         reciprocal = _reciprocal(features, totals, eps)
         weights = features * reciprocal
-        dweights = tl.dot(_operand(gradient, work), products.T)
+        dweights = tl.dot(gradient, products.T) * factor
         delta = tl.sum(weights * dweights, 1, keep_dims=True)
         _store(dq, work, at, first, _through_features(features, (dweights - delta * totals) * reciprocal, work))
-        dproducts = tl.dot(_operand(weights, work).T, _operand(gradient, work), dproducts)
+        if work.FP16:  # The weights are near 1 / Sk, which fp16 cannot hold. TF32 has the same digits.
+            dproducts = tl.dot(weights.T, gradient.to(tl.float32), dproducts)
+        else:
+            dproducts = tl.dot(weights.to(tl.bfloat16).T, gradient, dproducts)
         dtotals -= tl.sum(weights * delta, 0)
         dshift += tl.sum(gradient.to(tl.float32), 0)
     _store_summary(dsummary, work, at, dproducts, dtotals)

@@ -7,8 +7,8 @@ from attnkit.functional.arguments import flag, integer, require_tensors
 from attnkit.functional.attention import attention
 from attnkit.nn.linear import add_linear_branch
 from attnkit.sparse import selectors
-from attnkit.sparse.cpu import block_total, blocks_kept
-from attnkit.validate import FLOATS, MAX_HEAD_SIZE
+from attnkit.sparse.sla import checked_feature_map, in_compute_dtype, share_kept
+from attnkit.validate import MAX_HEAD_SIZE
 
 
 class SparseLinearAttention(torch.nn.Module):
@@ -59,9 +59,11 @@ class SparseLinearAttention(torch.nn.Module):
         return ", ".join(f"{x}={getattr(self, x)!r}" for x in ("topk", "feature_map", "BLKQ", "BLKK", "linear_keys"))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, return_sparsity: bool = False) -> Tensor | tuple[Tensor, float]:
-        """q (B, H, Sq, D), k and v (B, Hk, Sk, D) give q's shape and dtype. `return_sparsity` adds the fraction kept."""
+        """q (B, H, Sq, D), k and v (B, Hk, Sk, D) give a tensor like q. `return_sparsity` adds the fraction kept."""
         require_tensors(q=q, k=k, v=v)
         dtype, (q, k, v) = q.dtype, in_compute_dtype(q, k, v, self.use_bf16)
+        if not isinstance(self.proj_l, torch.nn.Linear):  # It is never called, so an adapter would have no effect.
+            raise TypeError(f"proj_l is a {type(self.proj_l)}; expected a torch.nn.Linear, with any adapter merged in")
         weight, bias = self.proj_l.weight, self.proj_l.bias
         for name, x in (("q", q), ("k", k), ("v", v)):
             if x.dim() != 4 or x.shape[-1] != len(weight):
@@ -74,22 +76,3 @@ class SparseLinearAttention(torch.nn.Module):
             skipped = pattern if self.linear_keys == "unselected" else None
             out = add_linear_branch(out, q, k, v, weight, bias, self.feature_map, skipped).to(dtype)
         return (out, share_kept(self.topk, k.shape[2], self.BLKK)) if return_sparsity else out
-
-
-def in_compute_dtype(q: Tensor, k: Tensor, v: Tensor, use_bf16: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """All three in q's dtype, or in 16 bits if that is fp32. One 16-bit type is not cast to the other, which only loses."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dtype not in FLOATS:
-            raise TypeError(f"{name} has dtype {x.dtype}; expected {' or '.join(map(str, FLOATS))}")
-    dtype = q.dtype if q.dtype != torch.float32 else torch.bfloat16 if use_bf16 else torch.float16
-    return q.to(dtype), k.to(dtype), v.to(dtype)
-
-
-def share_kept(topk: float, keys: int, block_k: int) -> float:
-    return blocks_kept(topk, keys, block_k) / max(block_total(keys, block_k), 1)
-
-
-def checked_feature_map(name: str) -> str:
-    if name not in ("softmax", "elu", "relu"):
-        raise ValueError(f"feature_map is {name!r}; expected 'softmax', 'elu' or 'relu'")
-    return name

@@ -38,11 +38,15 @@ def grouped_scores(q: Tensor, k: Tensor) -> Tensor:
 
 
 def causal_blocks(scores: Tensor, queries: int, keys: int, block_q: int, block_k: int) -> tuple[Tensor, Tensor]:
-    """Bool (NQ, NK): the blocks that some query sees, and those among them that hold the queries' own positions."""
+    """Bool (NQ, NK): the blocks that some query sees, and those among them that are always kept.
+
+    The latter hold the queries' own positions, or the first key: language models give that much of their attention,
+    and a block's mean hides it.
+    """
     first_query = torch.arange(scores.shape[-2], device=scores.device)[:, None] * block_q + keys - queries
     first_key = torch.arange(scores.shape[-1], device=scores.device) * block_k
     visible = first_key < first_query + block_q
-    return visible, visible & (first_key + block_k > first_query)
+    return visible, visible & ((first_key + block_k > first_query) | (first_key == 0))
 
 
 def keep_leading(order: Tensor, count: Tensor | int) -> Tensor:
@@ -55,9 +59,9 @@ def best_blocks(q: Tensor, k: Tensor, count: int, causal: bool, block_q: int, bl
     scores = grouped_scores(_block_means(q, block_q), _block_means(k, block_k))
     if not causal:
         return keep_leading(scores.argsort(dim=-1, descending=True, stable=True), count)
-    visible, own = causal_blocks(scores, q.shape[-2], k.shape[-2], block_q, block_k)
-    order = scores.masked_fill(own | ~visible, -math.inf).argsort(dim=-1, descending=True, stable=True)
-    return keep_leading(order, count - own.sum(-1, keepdim=True)) & visible | own
+    visible, fixed = causal_blocks(scores, q.shape[-2], k.shape[-2], block_q, block_k)
+    order = scores.masked_fill(fixed | ~visible, -math.inf).argsort(dim=-1, descending=True, stable=True)
+    return keep_leading(order, count - fixed.sum(-1, keepdim=True)) & visible | fixed
 
 
 def weigh_lines(q: Tensor, k: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The selectors' steps as plans of kernels.py's launches. Each builder takes its inputs' signature last but one."""
+"""The selectors' steps as plans of kernels.py's launches. ops.py says what each gives."""
 
 import functools
 import math
@@ -70,9 +70,7 @@ def best_blocks(
     if 0 not in shape:
         stacks = math.prod(k.shape[:-2])
         plan.call(_multiply, _stacked(q_means, stacks), _stacked(k_means, stacks).swap(1, 2), _stacked(scores, stacks))
-        queries, keys = q.shape[-2], k.shape[-2]
-        offset = keys - queries if causal else keys + block_k  # past every block
-        arguments = (scores, kept, count, queries, keys, offset, block_q, block_k, tl.constexpr(512))
+        arguments = (scores, kept, count, q.shape[-2], k.shape[-2], int(causal), block_q, block_k, tl.constexpr(512))
         launch(plan, machine, kernels.keep_best, math.prod(shape[:-1]), *arguments, num_warps=1)
     return plan
 

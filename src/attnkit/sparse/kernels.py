@@ -74,20 +74,24 @@ def keep_best(
     count: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    offset: tl.tensor,
+    causal: tl.tensor,
     block_q: tl.tensor,
     block_k: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Marks the `count` best of one row of block scores. Query i stands at key i + `offset`."""
+    """Marks the `count` best of one row of block scores."""
     row, blocks = tl.program_id(0), tl.cdiv(keys, block_k)
     scores += row.to(tl.int64) * blocks
     kept += row.to(tl.int64) * blocks
-    # Blocks from `ranked` up to `visible` hold the queries' own positions, and are kept whatever they score.
-    first_query = row % tl.cdiv(queries, block_q) * block_q
-    visible = tl.cdiv(tl.minimum(tl.maximum(first_query + block_q + offset, 0), keys), block_k)
-    ranked = tl.minimum(tl.maximum(first_query + offset, 0) // block_k, visible)
-    count = tl.maximum(count - (visible - ranked), 0)
+    # `ranked` blocks compete. The others up to `visible` are kept whatever they score: see cpu.causal_blocks.
+    visible, ranked = blocks, blocks
+    if causal != 0:
+        position = row % tl.cdiv(queries, block_q) * block_q + keys - queries
+        visible = tl.cdiv(tl.minimum(tl.maximum(position + block_q, 0), keys), block_k)
+        ranked = tl.maximum(tl.minimum(position // block_k, visible) - 1, 0)
+        count = tl.maximum(count - (visible - ranked), 0)
+        tl.store(kept, (visible > 0).to(tl.uint8))
+        scores, kept, blocks, visible = scores + 1, kept + 1, blocks - 1, visible - 1
 
     # The count-th best score, found bit by bit from the sign down. Unlike a sort, that takes a row of any length.
     bar = tl.full([], -(2**31), tl.int32)

@@ -32,7 +32,7 @@ def topk_blocks(
     Args:
         q, k: As `attention` takes them, in the layout "bshd" or "bhsd".
         keep: A fraction: of NK key blocks, `int(keep * NK)` are kept, and at least one.
-        causal: Choose among the blocks that causal attention sees. Those on the diagonal come first, and always stay.
+        causal: Choose among the blocks that causal attention sees. The first and the diagonal ones always stay.
         block_q, block_k: 64 or 128.
     """
     sizes = block_size(block_q, "block_q"), block_size(block_k, "block_k")
@@ -67,9 +67,9 @@ def similarity_blocks(
     scores, unsure_q, unsure_k = score_blocks(q, k, per_head(min_similarity, "min_similarity", q), *sizes)
     if not flag(causal, "causal"):
         return Pattern.from_block_map(leading_blocks(scores, unsure_k, limit) | unsure_q | unsure_k, *sizes)
-    visible, own = cpu.causal_blocks(scores, q.shape[-2], k.shape[-2], *sizes)
+    visible, fixed = cpu.causal_blocks(scores, q.shape[-2], k.shape[-2], *sizes)
     kept = leading_blocks(scores, unsure_k | ~visible, limit) | unsure_q | unsure_k
-    return Pattern.from_block_map(kept & visible | own, *sizes)
+    return Pattern.from_block_map(kept & visible | fixed, *sizes)
 
 
 def vertical_slash(q: Tensor, k: Tensor, *, columns: int, diagonals: int, layout: str = "bshd") -> Pattern:
@@ -90,7 +90,7 @@ def vertical_slash(q: Tensor, k: Tensor, *, columns: int, diagonals: int, layout
     last, keys = q[..., -RUN:, :], k.shape[-2]
     _, lse = attention(last, k, k, layout="bhsd", causal=True, return_lse=True)
     column_mass, diagonal_mass = ops.weigh_lines(last, k, lse)
-    diagonal_mass[..., :1] = math.inf  # so that every query sees itself
+    diagonal_mass[..., :1].fill_(math.inf)  # so that every query sees itself
     kept_columns = column_mass.topk(min(columns, keys), sorted=False).indices.sort().values
     distances = diagonal_mass.topk(min(diagonals, keys), sorted=False).indices.sort(descending=True).values
     return Pattern.from_lists(*ops.list_lines(kept_columns, distances, q.shape[-2], keys))
@@ -99,7 +99,7 @@ def vertical_slash(q: Tensor, k: Tensor, *, columns: int, diagonals: int, layout
 def score_blocks(
     q: Tensor, k: Tensor, min_similarity: Tensor | float, block_q: int, block_k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The means' scaled scores (..., H, NQ, NK), and the blocks that their mean does not describe, as rows and columns."""
+    """The means' scaled scores (..., H, NQ, NK), and the rows and columns whose mean describes them badly."""
     (q_means, q_similarity), (k_means, k_similarity) = ops.pool(q, block_q), ops.pool(k, block_k)
     k_similarity = k_similarity.repeat_interleave(q.shape[-3] // max(k.shape[-3], 1), -2)
     scores = cpu.grouped_scores(q_means * q.shape[-1] ** -0.5, k_means)

@@ -28,11 +28,12 @@ def flash_attention_forward(
     alibi_slopes: Tensor | None = None,
     disable_splitkv: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """(out, lse, rng_state, unused, probs). `disable_splitkv` always holds, since `attention` does not split keys."""
+    """(out, lse, rng_state, unused, probs)."""
     where = _shared.dense_or_packed(query, cumulative_sequence_length_q, cumulative_sequence_length_k, max_q, max_k)
     options = _shared.scores(dropout_p, scale, is_causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     options |= where | _shared.used_keys(query, where, seqused_k)
-    result = _shared.forward(query, key, value, options, torch.float32 if return_debug_mask else None)
+    probs_dtype = torch.float32 if return_debug_mask else None
+    result = _shared.forward(query, key, value, options, probs_dtype, 1 if disable_splitkv else None)
     unused = query.new_empty((), dtype=torch.int64)
     return result.out, result.lse, _shared.state_or_blank(result), unused, _shared.probs_or_blank(result)
 

@@ -7,6 +7,10 @@ from attnkit.compat.flash_attn.flash_attn_interface import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+    sparse_attn_func,
+    sparse_attn_varlen_func,
+    sparse_attn_with_sla,
 )
 
 __version__ = "2.8.3"
@@ -19,4 +23,8 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "sparse_attn_func",
+    "sparse_attn_varlen_func",
+    "sparse_attn_with_sla",
 ]

@@ -1,17 +1,22 @@
-"""FlashAttention 2's training functions, and the private entry points that ring attention libraries build on.
+"""FlashAttention 2's functions, and the private entry points that ring attention libraries build on.
 
 The training functions return `out`, or `(out, lse, probs)` with `return_attn_probs`; `probs` is empty without dropout.
 Libraries read these signatures with `inspect`, so every argument is spelled out and no function is decorated.
 """
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from attnkit.compat import _shared
 from attnkit.compat._shared import Keywords, dense, packed, scores
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_func as sparse_attn_func
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_varlen_func as sparse_attn_varlen_func
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_with_sla as sparse_attn_with_sla
 from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
+from attnkit.functional.kvcache import attention_with_kvcache
 
 
 def flash_attn_func(
@@ -85,10 +90,13 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q is (total, H, D); k and v are (total_k, Hk, D)."""
-    _shared.refuse_paging(block_table)
+    """q is (total, H, D); k and v are (total_k, Hk, D) or, with `block_table`, (pages, page size, Hk, D)."""
     options = scores(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return _train(q, k, v, options | packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), return_attn_probs)
+    options |= packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is None:
+        return _train(q, k, v, options, return_attn_probs)
+    result = _shared.paged_forward(q, k, v, options, block_table)
+    return (result.out, result.lse, _shared.probs_or_blank(result)) if return_attn_probs else result.out
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -132,6 +140,56 @@ def flash_attn_varlen_qkvpacked_func(
     return _train(q, k, v, options | packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), return_attn_probs)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`attention_with_kvcache`, outside autograd. Without `cache_seqlens` every slot is in use."""
+    if cache_seqlens is None:
+        if k is not None:
+            raise ValueError("k is given without cache_seqlens, which says where it is written")
+        cache_seqlens = _capacity(k_cache, block_table)
+    with _shared.as_kernel(q):
+        return attention_with_kvcache(
+            q,
+            k_cache,
+            v_cache,
+            cache_seqlens=cache_seqlens,
+            k=k,
+            v=v,
+            block_table=block_table,
+            cache_batch_idx=cache_batch_idx,
+            cache_leftpad=cache_leftpad,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            rotary_interleaved=rotary_interleaved,
+            scale=softmax_scale,
+            causal=causal,
+            window=_shared.sides(window_size),
+            alibi_slopes=alibi_slopes,
+            softcap=softcap,
+            num_splits=num_splits or None,
+            return_lse=return_softmax_lse,
+        )
+
+
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -173,11 +231,15 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same for a packed batch. Rows outside every sequence are always zeroed, which is what `zero_tensors` asks."""
-    _shared.refuse_paging(block_table)
     window = (window_size_left, window_size_right)
     where = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes) | where
-    return _forward(q, k, v, options | _shared.used_keys(q, where, seqused_k, leftpad_k), return_softmax)
+    if block_table is None:
+        return _forward(q, k, v, options | _shared.used_keys(q, where, seqused_k, leftpad_k), return_softmax)
+    _shared.refuse_with_pages(return_softmax=return_softmax)
+    with _shared.as_kernel(q):
+        result = _shared.paged_forward(q, k, v, options, block_table, seqused_k, leftpad_k)
+    return result.out, result.lse, _shared.probs_or_blank(result), _shared.state_or_blank(result)
 
 
 def _flash_attn_backward(
@@ -255,6 +317,13 @@ def _unstack(stacked: Tensor, name: str, *axes: str | int) -> tuple[Tensor, ...]
     if stacked.dim() != len(axes) or stacked.shape[-3] != axes[-3]:
         raise ValueError(f"{name} has shape {tuple(stacked.shape)}; expected ({', '.join(map(str, axes))})")
     return stacked.unbind(-3)
+
+
+def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    """A sequence's slots. A wrong rank gives some number, so that the call goes on to name it."""
+    require_tensors(k_cache=k_cache)
+    pages = math.prod(block_table.shape[1:]) if isinstance(block_table, Tensor) else 1
+    return pages * math.prod(k_cache.shape[1:2])
 
 
 def _train(q: Tensor, k: Tensor, v: Tensor, options: Keywords, return_attn_probs: bool) -> Any:
