@@ -40,6 +40,10 @@ class Plan:
     def empty(self, shape: Shape, dtype: torch.dtype) -> View:
         return self.provide(functools.partial(torch.empty, shape, dtype=dtype, device=self.device), shape, dtype)
 
+    def unused(self, shape: Shape, dtype: torch.dtype) -> View:
+        """For an argument that the kernel will not touch: it saves an allocation, and has the type of `empty`."""
+        return View(-1, dtype, shape, row_major(shape))
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Calls `function` with a tensor in place of each view, inside named tuples too."""
         self.steps.append(lambda slots: function(*[_real(x, slots) for x in arguments]))

@@ -1,6 +1,7 @@
 """Builds the plans of attention: validates a signature, picks the back end and lays out the results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from attnkit import dispatch, validate
 from attnkit.machine import Machine, machine_of
 from attnkit.plan import Plan, cached
-from attnkit.problem import Gradients, Inputs, Options, Outputs, Problem, Saved
+from attnkit.problem import Appendix, Gradients, Inputs, Options, Outputs, Problem, Saved
 from attnkit.view import View
 
 INPUTS = len(Inputs._fields)
@@ -49,6 +50,20 @@ def forward(options: Options, signature: Sequence[Any], machine: Machine | None 
     """From `Inputs` to `Outputs`."""
     planned = _begin(options, Inputs._fields, signature, machine)
     planned.plan.results = _add_forward(*planned)
+    return planned
+
+
+@cached
+def kvcache(options: Options, signature: Sequence[Any], interleaved: bool, machine: Machine | None = None) -> Planned:
+    """From `Inputs` and `Appendix` to `Outputs`."""
+    plan, problem, backend = planned = _begin(options, Inputs._fields + Appendix._fields, signature, machine)
+    appendix = validate.appendix_of(problem, Appendix._make(plan.inputs[INPUTS:]))
+    if appendix.rotary_cos is not None and (options.check or backend == "cpu"):
+        plan.call(validate.check_positions, problem, problem.inputs, appendix)
+    if options.appended and 0 not in (problem.batch, problem.keys, *problem.inputs.k.shape):
+        q = dispatch.load(backend).append(plan, problem, appendix, interleaved)
+        problem = replace(problem, inputs=problem.inputs._replace(q=q))
+    plan.results = _add_forward(plan, problem, backend)
     return planned
 
 

@@ -15,6 +15,10 @@ from attnkit.view import Shape, View
 
 T = TypeVar("T")
 
+E4M3 = torch.float8_e4m3fn
+RUN = 64
+"""The keys in each run of a pattern's lists."""
+
 FILL = -1e9
 """The score that stands in for a hidden one under `Options.fill_masked`."""
 
@@ -35,6 +39,37 @@ class Inputs(NamedTuple, Generic[T]):
     cu_seqlens_q: T | None = None  # (B + 1,)
     cu_seqlens_k: T | None = None  # (B + 1,)
     rng_state: T | None = None  # (2,)
+    q_descale: T | None = None  # broadcasts to (..., H, 1, 1); the next two to (..., Hk, 1, 1)
+    k_descale: T | None = None
+    v_descale: T | None = None
+    block_map: T | None = None  # (..., H, NQ, NK). A pattern's axes before NQ broadcast
+    by_query: T | None = None  # (..., H, NQ, 2 NK + 1): the map's rows, as a `TileList` holds them
+    by_key: T | None = None  # (..., H, NK, 2 NQ + 1): its columns
+    run_count: T | None = None  # (..., H, NQ, 1)
+    run_offset: T | None = None  # (..., H, NQ, any)
+    column_count: T | None = None  # (..., H, NQ, 1)
+    column_index: T | None = None  # (..., H, NQ, any)
+    block_table: T | None = None  # (B, 1, 1, any). k and v are then (pages, Hk, page, D)
+    cache_batch_idx: T | None = None  # (B, 1, 1, 1). k and v then have a batch size of their own
+
+
+class Appendix(NamedTuple, Generic[T]):
+    """What a call on a cache does first: it rotates q and the new keys, and appends those and the new values."""
+
+    new_k: T | None  # (B, Hk, new, D)
+    new_v: T | None  # (B, Hk, new, Dv)
+    rotary_cos: T | None  # (positions, pairs)
+    rotary_sin: T | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sparsity:
+    """What a call needs of a `sparse.Pattern`."""
+
+    block_q: int
+    block_k: int
+    _tensors: tuple[torch.Tensor | None, ...]
+    """The fields of `Inputs` from `block_map` to `column_index`."""
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -88,6 +123,14 @@ class Options(NamedTuple):
     check: bool = False
     """Validate index values on the host."""
     backend: str | None = None
+    block_q: int = 0
+    """The size of a pattern's blocks."""
+    block_k: int = 0
+    fp8: bool = False
+    """Round q, k and v to e4m3."""
+    appended: int | None = None
+    """Set for a cache. `key_end` then holds the lengths before this many new keys, and the queries end with those."""
+    num_splits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +139,8 @@ class Problem:
     options: Options
     inputs: Inputs[View]
     batch_shape: Shape
+    shifts: View | None = None
+    """What centring k has taken from each row's scores. Shaped like the LSE."""
 
     @property
     def packed(self) -> bool:
@@ -125,7 +170,23 @@ class Problem:
 
     @property
     def keys(self) -> int:
-        return self.inputs.k.shape[-2]
+        """Sk, the total of a packed batch, or what a sequence's pages can hold."""
+        table = self.inputs.block_table
+        return self.inputs.k.shape[-2] * (1 if table is None else table.shape[-1])
+
+    @property
+    def windowed(self) -> bool:
+        """Causal counts."""
+        return self.options.left is not None or self.options.right is not None
+
+    @property
+    def sparse(self) -> bool:
+        return self.options.block_q != 0
+
+    @property
+    def indirect(self) -> bool:
+        """Whether a table says where each sequence's keys are."""
+        return self.inputs.block_table is not None or self.inputs.cache_batch_idx is not None
 
     @property
     def dim(self) -> int:
@@ -137,7 +198,7 @@ class Problem:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.inputs.q.dtype
+        return result_dtype(self.inputs.q.dtype)
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -160,15 +221,12 @@ class Problem:
     @property
     def empty(self) -> bool:
         """Whether there is no score at all. No back end is given such a problem."""
-        return 0 in (self.batch, self.heads, self.queries, self.keys)
+        return 0 in (self.batch, self.heads, self.queries, self.keys, *self.inputs.k.shape[:-3])
 
     @property
     def additive(self) -> bool:
         """Whether the caller's own numbers reach the scores, which may then be as low as the lowest float."""
-        mask = self.inputs.mask
-        return (
-            self.inputs.bias is not None or self.options.fill_masked or (mask is not None and mask.dtype != torch.bool)
-        )
+        return is_additive(self.inputs, self.options)
 
     @property
     def drop_threshold(self) -> int:
@@ -197,6 +255,15 @@ class Problem:
     def by_row(self, view: View) -> View:
         """The same for a tensor shaped like the LSE."""
         return view.widen(len(self.batch_shape) + 3, trailing=1)
+
+
+def is_additive(inputs: Inputs[View] | Inputs[torch.Tensor], options: Options) -> bool:
+    mask = inputs.mask
+    return inputs.bias is not None or options.fill_masked or (mask is not None and mask.dtype != torch.bool)
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == E4M3 else dtype
 
 
 def by_head(view: View, layout: str) -> View:

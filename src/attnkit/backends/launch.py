@@ -30,7 +30,7 @@ TYPE_NAMES = {
     torch.uint8: "u8",
     torch.int32: "i32",
     torch.int64: "i64",
-    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e4m3fn: "u8",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
@@ -59,14 +59,29 @@ class Descriptor:
     layout: Any
 
 
-def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs."""
+def launch(
+    plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, early: bool = False, **options: Any
+) -> None:
+    """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs.
+
+    An `early` kernel is loaded while the last one still runs, on GPUs that can. It takes one more argument, which it
+    must pass to `await_earlier` before it touches memory.
+    """
+    if early:
+        able = machine.kind == "cuda" and int(machine.arch) >= 90
+        arguments, options = (*arguments, tl.constexpr(able)), options | ({"launch_pdl": True} if able else {})
     if programs > MAX_PROGRAMS:
         raise ValueError(f"this call has {programs} tiles of work; expected at most {MAX_PROGRAMS}")
     if isinstance(kernel, InterpretedFunction):
         plan.steps.append(lambda slots: kernel[(programs,)](*_interpreted(arguments, slots)))
     else:
         plan.steps.append(Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options))
+
+
+@triton.jit
+def await_earlier(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @dataclass
@@ -148,7 +163,8 @@ def _types(value: Any, path: Shape, facts: list[Any]) -> Any:
             facts.append((path, "factor", value.factor))
             return _types(value.value, path, facts)
         case Descriptor():
-            return f"tensordesc<{TYPE_NAMES[value.view.dtype]}{list(value.block)},{value.layout!r}>"
+            name = "fp8e4nv" if value.view.dtype == torch.float8_e4m3fn else TYPE_NAMES[value.view.dtype]
+            return f"tensordesc<{name}{list(value.block)},{value.layout!r}>"
     return {Long: "i64", int: "i32", float: "fp32"}[type(value)]
 
 
@@ -176,6 +192,8 @@ def _binder(value: Any) -> Any:
         case View() | Descriptor():
             view = value if isinstance(value, View) else value.view
             slot, offset = view.slot, view.offset * view.dtype.itemsize
+            if slot < 0:
+                return 0
             if view is value:
                 return lambda slots: slots[slot].data_ptr() + offset
             return lambda slots: _TensorMap(slots[slot].data_ptr() + offset, view)
@@ -207,7 +225,9 @@ def _interpreted(value: Any, slots: list[Any]) -> Any:
         case tuple():
             return _like(value, [_interpreted(member, slots) for member in value])
         case View():
-            return value.on(slots).detach().view(torch.uint8 if value.dtype == torch.bool else value.dtype)
+            if value.slot < 0:
+                return torch.empty(1, dtype=value.dtype)
+            return value.on(slots).detach().view(torch.uint8 if value.dtype.itemsize == 1 else value.dtype)
         case Multiple():
             return int(value.value)
         case Long():

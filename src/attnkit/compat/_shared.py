@@ -105,6 +105,7 @@ def paged_forward(
     block_table: Tensor,
     seqused_k: Tensor | None = None,
     leftpad_k: Tensor | None = None,
+    num_splits: int | None = None,
 ) -> Forward:
     """k and v are pages (pages, page size, Hk, D). Without `seqused_k`, `cu_seqlens_k` gives the keys' lengths."""
     if seqused_k is None:
@@ -113,7 +114,7 @@ def paged_forward(
             raise ValueError("block_table is given without the keys' lengths; expected seqused_k or cu_seqlens_k")
         seqused_k = edges.diff()
     options = options | {"cu_seqlens_k": None, "key_range": (leftpad_k, None)}
-    return Forward(*attend_paged(q, k, v, block_table, seqused_k, **options), None, None)
+    return Forward(*attend_paged(q, k, v, block_table, seqused_k, num_splits or None, **options), None, None)
 
 
 def refuse_with_pages(**given: Any) -> None:

@@ -75,9 +75,9 @@ def _flash_forward(
     if block_table is None:
         options |= where | _shared.used_keys(query, where, seqused_k)
         return _forward(query, key, value, options, return_debug_mask, num_splits)
-    _shared.refuse_with_pages(return_debug_mask=return_debug_mask, num_splits=num_splits)
+    _shared.refuse_with_pages(return_debug_mask=return_debug_mask)
     with _shared.as_kernel(query):
-        result = _shared.paged_forward(query, key, value, options | where, block_table, seqused_k)
+        result = _shared.paged_forward(query, key, value, options | where, block_table, seqused_k, None, num_splits)
     return _results(_laid_out_like(query, result.out), result, may_be_empty=True)
 
 

@@ -2,19 +2,22 @@
 
 import math
 import numbers
-import os
+from collections.abc import Iterable
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from attnkit import dispatch
-from attnkit.problem import Inputs, Options
-from attnkit.validate import FLOATS
+from attnkit.ops import ambient
+from attnkit.problem import E4M3, Inputs, Options, Sparsity
+from attnkit.validate import FLOATS, PATTERN, argument
 
 Window = tuple[int | None, int | None]
 KeyRange = tuple[Tensor | None, Tensor | None]
+Descale = tuple[Tensor | float | None, Tensor | float | None, Tensor | float | None]
 
+NO_PATTERN = (None,) * len(PATTERN)
 FAR = 2**60
 """Windows and offsets are clamped to this, so that their sum fits in 64 bits."""
 
@@ -37,8 +40,11 @@ class AttentionOptions(TypedDict, total=False):
     alibi_slopes: Tensor | None
     softcap: float | None
     sinks: Tensor | None
+    sparsity: Sparsity | None
     dropout_p: float
     rng_state: Tensor | None
+    precision: str | None
+    descale: Descale | None
     deterministic: bool | None
     out_dtype: torch.dtype | None
 
@@ -65,8 +71,11 @@ def parse(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    sparsity: Sparsity | None = None,
     dropout_p: float = 0.0,
     rng_state: Tensor | None = None,
+    precision: str | None = None,
+    descale: Descale | None = None,
     deterministic: bool | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Inputs[Tensor], Options]:
@@ -83,15 +92,21 @@ def parse(
     elif cu_seqlens_q is not None or cu_seqlens_k is not None:
         name = "cu_seqlens_k" if cu_seqlens_q is None else "cu_seqlens_q"
         raise ValueError(f"{name} is given with layout {layout!r}; expected layout 'thd'")
-    shaped = layout == "thd" and (shaped or mask is not None or bias is not None)
+    if sparsity is not None and not isinstance(sparsity, Sparsity):
+        raise TypeError(f"sparsity is a {type(sparsity).__name__}; expected an attnkit.sparse.Pattern")
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision is {precision!r}; expected None or 'fp8'")
+    shaped = layout == "thd" and (shaped or mask is not None or bias is not None or sparsity is not None)
     left, right = (None, None) if window is None else (_window_side(side) for side in _pair(window, "window"))
     key_start, key_end = (None, None) if key_range is None else _pair(key_range, "key_range")
     offsets, offset = (q_offset, None) if isinstance(q_offset, Tensor) else (None, q_offset)
     dropout_p = probability(dropout_p, "dropout_p")
-    inputs = Inputs(
-        q, k, v, bias, sinks, mask, alibi_slopes, offsets, key_start, key_end, cu_seqlens_q, cu_seqlens_k, rng_state
-    )
-    _check_optional_tensors(inputs)
+    given = (bias, sinks, mask, alibi_slopes, offsets, key_start, key_end, cu_seqlens_q, cu_seqlens_k, rng_state)
+    factors = (None, None, None) if descale is None else _factors(descale, q)
+    _check_optional_tensors(given + factors)
+    inputs = Inputs(q, k, v, *given, *factors, *(NO_PATTERN if sparsity is None else sparsity._tensors))
+    if q.dtype == E4M3:
+        refuse_gradients("attention over e4m3 inputs", inputs[:5])
     if softcap is not None and (softcap := real(softcap, "softcap")) < 0:
         raise ValueError(f"softcap is {softcap}; expected a positive number, or None or 0 for no cap")
     if out_dtype is not None and out_dtype not in FLOATS:
@@ -109,11 +124,18 @@ def parse(
         False,
         torch.are_deterministic_algorithms_enabled() if deterministic is None else flag(deterministic, "deterministic"),
         out_dtype,
-        q.dtype == torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32",
-        os.environ.get("ATTNKIT_CHECK") == "1",
+        *((False, False) if torch.compiler.is_compiling() else ambient(q)),
         dispatch.forced,
+        0 if sparsity is None else sparsity.block_q,
+        0 if sparsity is None else sparsity.block_k,
+        precision is not None,
     )
     return inputs, options
+
+
+def refuse_gradients(call: str, tensors: Iterable[Tensor | None]) -> None:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        raise ValueError(f"an input requires a gradient, and {call} gives none; detach it, or use torch.no_grad()")
 
 
 def require_tensors(**given: Any) -> None:
@@ -125,7 +147,7 @@ def require_tensors(**given: Any) -> None:
 
 
 def autocast(x: Tensor) -> Tensor:
-    if x.is_floating_point() and x.dtype != torch.float64:
+    if x.is_floating_point() and x.dtype not in (torch.float64, E4M3):
         return x.to(torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu"))
     return x
 
@@ -133,7 +155,7 @@ def autocast(x: Tensor) -> Tensor:
 def real(value: Any, name: str) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected a number")
-    if not math.isfinite(value):
+    if not -math.inf < value < math.inf:  # Comparisons are all that torch.compile can trace on a float.
         raise ValueError(f"{name} is {value}; expected a finite number")
     return float(value)
 
@@ -145,9 +167,11 @@ def probability(value: Any, name: str) -> float:
 
 
 def integer(value: Any, name: str) -> int:
+    if isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} is {value!r}; expected an integer")
-    return int(value)
+    return value if type(value) is int else int(value)
 
 
 def flag(value: Any, name: str) -> bool:
@@ -175,7 +199,7 @@ def _window_side(side: Any) -> int | None:
 def _longest(value: Any, name: str, needed: bool) -> int | None:
     """The kernels find the lengths for themselves, so a mere hint stays out of the signature, and on the device."""
     if value is None and needed:
-        raise ValueError(f"{name} is None; a packed batch needs it to shape a mask, a bias or probabilities")
+        raise ValueError(f"{name} is None; a packed batch needs it to shape a mask, bias, pattern or probabilities")
     if isinstance(value, Tensor):
         value = value.item() if needed else None
     if value is not None and (value := integer(value, name)) < 0:
@@ -183,10 +207,21 @@ def _longest(value: Any, name: str, needed: bool) -> int | None:
     return value if needed else None
 
 
-def _check_optional_tensors(inputs: Inputs[Tensor]) -> None:
-    for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
+def _factors(descale: Any, q: Tensor) -> tuple[Any, ...]:
+    if not isinstance(descale, tuple | list) or len(descale) != 3:
+        raise TypeError(f"descale is {descale!r}; expected three factors, for q, k and v")
+    return tuple(
+        x if x is None or isinstance(x, Tensor) else q.new_full((), real(x, "descale"), dtype=torch.float32)
+        for x in descale
+    )
+
+
+def _check_optional_tensors(tensors: tuple[Any, ...]) -> None:
+    """`tensors` are the fields of `Inputs` that follow v."""
+    for at, x in enumerate(tensors):
         if x is None:
             continue
-        require_tensors(**{"key_range" if name in ("key_start", "key_end") else name: x})
+        name = argument(Inputs._fields[3 + at])
+        require_tensors(**{name: x})
         if x.requires_grad and name not in ("bias", "sinks") and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, and gets none; detach it, or pass the term as bias")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit import dispatch, ops, planner
 from attnkit.functional.arguments import AttentionOptions, flag, parse, require_tensors
-from attnkit.problem import Inputs, Options, Saved
+from attnkit.problem import E4M3, Inputs, Options, Saved
 from attnkit.view import signature
 
 
@@ -52,8 +52,11 @@ def attention(
         alibi_slopes: (H,) or (B, H): adds -slope * distance.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
         sinks: (H,): one more logit for each head, with no value.
+        sparsity: A `sparse.Pattern`: the keys that each block of queries visits.
         dropout_p: The chance that a probability is dropped.
         rng_state: An int64 (2,) that replays a dropout mask. By default it is drawn from PyTorch's generator.
+        precision: "fp8" rounds q, k and v to e4m3 inside the call.
+        descale: (q, k, v), each None, a number or (B, heads): the factors of inputs that are e4m3 already.
         deterministic: Makes the backward repeatable bit for bit. None follows `torch.use_deterministic_algorithms`.
         out_dtype: q's by default.
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
@@ -79,11 +82,15 @@ def attention_backward(
 ) -> AttentionGradients:
     """Attention's gradients without autograd. `out_dtype` is that of dq, dk and dv.
 
-    `out` and `lse` may be merged over more keys than `k` holds: the result is then these keys' share.
+    `out` and `lse` may be merged over more keys than `k` holds: the result is then these keys' share. It is
+    computed from q, k and v as they are, whatever the `precision` that `out` and `lse` came from.
     """
     require_tensors(dout=dout, out=out, lse=lse, **({} if dlse is None else {"dlse": dlse}))
     inputs, settled = parse(q, k, v, **options)
     _require_rng_state(inputs, settled)
+    if q.dtype == E4M3:
+        raise TypeError(f"q has dtype {E4M3}, for which attention has no backward")
+    settled = settled._replace(fp8=False)
     with torch.no_grad():
         return AttentionGradients(*ops.backward(inputs, Saved(dout, dlse, out, lse, None), settled, True, True))
 
@@ -91,6 +98,7 @@ def attention_backward(
 def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
     """The probabilities (..., H, Sq, Sk), for inspection: negative where dropout removes them, and with no gradient."""
     inputs, settled = parse(q, k, k, True, **options)
+    inputs = inputs._replace(v_descale=None)
     _require_rng_state(inputs, settled)
     probs = ops.probabilities(inputs, settled._replace(out_dtype=None))
     return probs.to(settled.out_dtype or probs.dtype)

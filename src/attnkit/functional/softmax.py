@@ -28,8 +28,7 @@ def softmax_dropout(
         require_tensors(mask=mask)
         if mask.requires_grad and torch.is_grad_enabled():
             raise ValueError("mask requires a gradient, and gets none; detach it, or pass the term as bias")
-    if type(p) is not float or not 0 <= p <= 1:  # Comparisons are all that torch.compile can trace on a float.
-        p = probability(p, "p")
+    p = probability(p, "p")
     if not flag(training, "training"):
         p = 0.0
     return ops.softmax_dropout(x, mask, bias, draw_rng_state(x.device) if p > 0 else None, p, dispatch.forced)

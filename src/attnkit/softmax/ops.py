@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from attnkit.ops import is_traced
+from attnkit.operators import each_in_turn, stacked
 from attnkit.softmax import planner
 from attnkit.view import signature
 
@@ -14,7 +16,7 @@ def softmax_dropout(
     x: Tensor, mask: Tensor | None, bias: Tensor | None, rng_state: Tensor | None, p: float, backend: str | None
 ) -> Tensor:
     arguments = (x, mask, bias, rng_state, p, backend)
-    if torch.compiler.is_compiling():
+    if is_traced(x):
         return _traced_forward(*arguments)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _SoftmaxDropout.apply(*arguments)
@@ -86,6 +88,13 @@ class _Backward(torch.autograd.Function):
 _traced_forward = torch.library.custom_op("attnkit::softmax_dropout", _forward, mutates_args=())
 _traced_backward = torch.library.custom_op("attnkit::softmax_dropout_backward", _backward, mutates_args=())
 _traced_forward.register_autograd(lambda ctx, dout: _gradients(_traced_backward, ctx, dout), setup_context=_save)
+
+
+@_traced_forward.register_vmap
+def _mapped(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    if arguments[3] is not None:  # Dropout's state is for one entry.
+        return torch.stack(each_in_turn(_traced_forward, info.batch_size, axes, arguments)), 0
+    return _traced_forward(*stacked(info.batch_size, axes[:3], arguments[:3], whole=1), *arguments[3:]), 0
 
 
 @_traced_forward.register_fake

@@ -4,10 +4,10 @@ parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can
 scores, and passes.py holds the loops.
 """
 
-from attnkit.backends.cpu import fused, passes, tiling
+from attnkit.backends.cpu import cache, fused, passes, tiling
 from attnkit.machine import Machine
 from attnkit.plan import Plan
-from attnkit.problem import Gradients, Outputs, Problem, Saved
+from attnkit.problem import Appendix, Gradients, Outputs, Problem, Saved
 from attnkit.view import View
 
 
@@ -22,6 +22,12 @@ def declines(problem: Problem) -> str | None:
 def describe(problem: Problem) -> str:
     tiles = f"tiles of up to {tiling.TILE_QUERIES} queries by {tiling.TILE_KEYS} keys, in {problem.lse_dtype}"
     return f"{tiles}; PyTorch's fused kernel where no score is hidden" if fused.takes(problem) else tiles
+
+
+def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: bool) -> View:
+    q = appendix.rotary_cos and plan.empty(problem.inputs.q.shape, problem.dtype)
+    plan.call(cache.append, problem, problem.inputs, appendix, interleaved, q)
+    return q or problem.inputs.q
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:

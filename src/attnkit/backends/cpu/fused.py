@@ -9,7 +9,7 @@ from attnkit.problem import Problem
 def takes(problem: Problem) -> bool:
     options = problem.options
     terms = problem.additive or problem.inputs.alibi_slopes is not None or options.softcap or options.dropout_p > 0
-    return not terms and problem.dim == problem.v_dim
+    return not terms and not options.fp8 and problem.inputs.run_count is None and problem.dim == problem.v_dim
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -98,6 +98,8 @@ def _extents(problem: Problem, inputs: Inputs[Tensor]) -> list[Extent]:
         strict=True,
     ):
         queries, keys = q_rows.stop - q_rows.start, k_rows.stop - k_rows.start
+        if problem.options.appended is not None:
+            keys = end = (end or 0) + problem.options.appended
         offset = keys - queries if offset is None else max(-FAR, min(offset, FAR))
         extents.append(Extent(q_rows, k_rows, offset, start or 0, keys if end is None else min(end, keys)))
     return extents

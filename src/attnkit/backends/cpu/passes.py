@@ -45,7 +45,7 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
         else:
             scores = scorer.scores(tile).values
             new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
-            p = scores.sub_(new_max).exp_()
+            p = _repeated(scores.sub_(new_max).exp_(), tile)
             tile_sum = p.sum(-1, keepdim=True)
             keep = scorer.keep_factors(tile)
             tile_total = times(p if keep is None else p.mul_(keep), v)
@@ -107,7 +107,7 @@ def _score_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The probabilities after dropout, and the gradient of the scaled products. Adds the tile's share to `dbias`."""
     scores, keep = scorer.scores(tile), scorer.keep_factors(tile)
-    p = _normalise(scores.values, saved.lse, saved.lse_rest)
+    p = _repeated(_normalise(scores.values, saved.lse, saved.lse_rest), tile)
     dp = times(saved.dout, scorer.v[..., tile.columns, :].mT)
     ds = (dp if keep is None else dp.mul_(keep)).sub_(shift).mul_(p)
     if scores.filled is not None:
@@ -131,8 +131,12 @@ def probabilities(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Ten
                 negative = None if dropped is None else dropped & ~scores.isneginf()
                 lse, rest = (None if x is None else part.of_queries(x)[..., tile.rows, :] for x in statistics)
                 assert lse is not None
-                p = _normalise(scores, lse, rest)
+                p = _repeated(_normalise(scores, lse, rest), tile)
                 part.of_scores(probs, tile.rows, tile.columns).copy_(p if negative is None else p.where(~negative, -p))
+
+
+def _repeated(p: Tensor, tile: Tile) -> Tensor:
+    return p if tile.repeats is None else p.mul_(tile.repeats)
 
 
 def _never_empty(lse: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.backends.cpu import dropout
-from attnkit.backends.cpu.parts import Part
+from attnkit.backends.cpu import dropout, e4m3
+from attnkit.backends.cpu.parts import Part, cut
 from attnkit.backends.cpu.tiling import Tile
 from attnkit.problem import FILL, Inputs, Problem
 
@@ -35,8 +35,13 @@ class Scorer:
 
     def __init__(self, problem: Problem, inputs: Inputs[Tensor], part: Part) -> None:
         self.problem, self.inputs, self.part = problem, inputs, part
-        self.q = part.of_queries(inputs.q).to(problem.lse_dtype)
-        self.k, self.v = (part.of_keys(x).to(problem.lse_dtype) for x in (inputs.k, inputs.v))
+        self.q = self._widened(part.of_queries(inputs.q), inputs.q_descale, part.heads)
+        self.k = self._widened(self._own_keys(inputs.k), inputs.k_descale, part.kv_heads)
+        self.v = self._widened(self._own_keys(inputs.v), inputs.v_descale, part.kv_heads)
+        self.lost = None
+        if problem.options.fp8:
+            keys = slice(part.extent.key_start, part.extent.key_end)
+            self.q, self.k, self.v, self.lost = e4m3.rounded(self.q, self.k, self.v, keys, not problem.options.softcap)
         self.streams = None
         if problem.options.dropout_p > 0:
             assert inputs.rng_state is not None
@@ -44,10 +49,26 @@ class Scorer:
             heads = torch.arange(part.heads.start, part.heads.stop, device="cpu")
             self.streams = dropout.head_streams(inputs.rng_state, batch[..., None], heads)
 
+    def _own_keys(self, x: Tensor) -> Tensor:
+        table, rows, part = self.inputs.block_table, self.inputs.cache_batch_idx, self.part
+        if table is not None:
+            pages = table[(*part.batch, 0, 0)][:, : -(-part.extent.key_end // x.shape[-2])]
+            return x[:, part.kv_heads][pages].transpose(1, 2).flatten(2, 3)
+        if rows is not None:
+            return x[:, part.kv_heads, : part.extent.key_end][rows.flatten().expand(self.problem.batch)[part.batch]]
+        return part.of_keys(x)[..., : part.extent.key_end, :]
+
+    def _widened(self, x: Tensor, descale: Tensor | None, heads: slice) -> Tensor:
+        x = x.to(self.problem.lse_dtype)
+        if descale is None:
+            return x
+        return x * cut(descale, (*self.part.batch, heads, slice(None), slice(None))).to(x.dtype)
+
     def scores(self, tile: Tile) -> Scores:
         problem, inputs, part = self.problem, self.inputs, self.part
-        rows, columns, hidden = tile
-        values = times(self.q[..., rows, :], self.k[..., columns, :].mT).mul_(problem.scale)
+        rows, columns, hidden, _ = tile
+        values = times(self.q[..., rows, :], self.k[..., columns, :].mT)
+        values = (values if self.lost is None else values.add_(self.lost[..., rows, :])).mul_(problem.scale)
         tanh = filled = None
         if cap := problem.options.softcap:
             tanh = values.div_(cap).tanh_()

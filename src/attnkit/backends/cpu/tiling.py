@@ -1,4 +1,4 @@
-"""Which tiles of the scores to visit. A tile that the window or the mask hides wholly is never listed."""
+"""Which tiles of the scores to visit. A tile that the window, the mask or the pattern hides wholly is never listed."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.cpu.parts import Extent, Part, parts, spans
+from attnkit.backends.cpu.patterns import times_listed
 from attnkit.problem import Inputs, Problem
 
 TILE_QUERIES = 256
@@ -21,6 +22,8 @@ class Tile(NamedTuple):
     columns: slice
     hidden: Tensor | None
     """True where the window or a bool mask hides a score. It broadcasts to the tile; None hides nothing."""
+    repeats: Tensor | None = None
+    """How often a pattern's lists name each key."""
 
 
 class Block(NamedTuple):
@@ -33,7 +36,9 @@ class Block(NamedTuple):
 def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
     """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
     options = problem.options
-    if wide and inputs.mask is None and options.left is None and options.right is None:
+    if problem.sparse:  # Heads differ in what they keep, so few are taken together.
+        height, heads = options.block_q, 1
+    elif wide and inputs.mask is None and options.left is None and options.right is None:
         height = heads = sys.maxsize
     else:
         # A block visits the window's width plus its own height in keys, so a narrow window wants low blocks.
@@ -41,13 +46,34 @@ def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple
         height = min(TILE_QUERIES // 4 if narrow else TILE_QUERIES, problem.queries)
         heads = TILE_SCORES // (height * min(TILE_KEYS, problem.keys))
     for part in parts(problem, inputs, heads):
-        yield part, _blocks(problem, inputs.mask, part, height, wide)
+        yield part, _blocks(problem, inputs, part, height, wide)
 
 
-def _blocks(problem: Problem, mask: Tensor | None, part: Part, height: int, wide: bool) -> Iterator[Block]:
+def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, wide: bool) -> Iterator[Block]:
     for rows in spans(0, part.extent.queries, height):
-        tiles = _window_tiles(problem, part.extent, rows, wide and mask is None)
-        yield Block(rows, tiles if mask is None else _masked(problem, mask, part, tiles))
+        tiles = _window_tiles(problem, part.extent, rows, wide and inputs.mask is None and not problem.sparse)
+        if problem.sparse:
+            tiles = _listed(problem, inputs, part, rows.start // height, tiles)
+        yield Block(rows, tiles if inputs.mask is None else _masked(problem, inputs.mask, part, tiles))
+
+
+def _listed(problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, tiles: Iterator[Tile]) -> Iterator[Tile]:
+    """Cuts each tile down to the span of its listed keys."""
+    own = slice(row, row + 1)
+    if inputs.block_map is not None:
+        counts = part.of_scores(inputs.block_map, own).repeat_interleave(problem.options.block_k, -1)
+    else:
+        lists = (inputs.run_count, inputs.run_offset, inputs.column_count, inputs.column_index)
+        counts = times_listed([x if x is None else part.of_scores(x, own) for x in lists], 0, part.extent.key_end)
+    for rows, columns, hidden, _ in tiles:
+        found = counts[..., columns].flatten(0, -2).any(0).nonzero()
+        if len(found):
+            first, stop = int(found[0]), int(found[-1]) + 1
+            columns = slice(columns.start + first, columns.start + stop)
+            absent = counts[..., columns] == 0
+            hidden = absent if hidden is None else absent | hidden[..., first:stop]
+            repeats = counts[..., columns] if inputs.block_map is None else None
+            yield Tile(rows, columns, hidden if hidden.any() else None, repeats)
 
 
 def _window_tiles(problem: Problem, extent: Extent, rows: slice, wide: bool) -> Iterator[Tile]:

@@ -6,18 +6,20 @@ import warnings
 import torch
 import triton
 
+from attnkit.backends.passes.append import append
 from attnkit.backends.triton.probabilities import probabilities
+from attnkit.backends.triton.tuning import is_short
 from attnkit.machine import Machine
 from attnkit.plan import Plan
-from attnkit.problem import Gradients, Outputs, Problem, Saved
+from attnkit.problem import E4M3, Gradients, Outputs, Problem, Saved
 from attnkit.view import View
 
-__all__ = ["backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+__all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
 
 TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 """Gluon changes between releases, so the kernels are imported only once the version is known to be one of these."""
 
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 256
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -40,16 +42,26 @@ def declines(problem: Problem) -> str | None:
         return f"the dtype is {problem.dtype}, and it takes bfloat16 and float16"
     if (size := max(problem.dim, problem.v_dim)) > MAX_HEAD_SIZE:
         return f"the head size is {size}, and it takes up to {MAX_HEAD_SIZE}"
+    inputs, options = problem.inputs, problem.options
+    if inputs.k.dtype == E4M3 and (inputs.q.dtype != E4M3 or size > 128):
+        return "it takes e4m3 only for q, k and v together, at head sizes up to 128"
+    if inputs.run_count is not None:
+        return "the pattern has lists, and it takes block maps"
+    if problem.indirect or (options.num_splits or 1) > 1:
+        return "it takes no block_table, cache_batch_idx or num_splits"
+    if options.backend is None and not problem.empty and is_short(problem):
+        return "there are few queries, and the portable kernel can pack their heads and split the keys"
     return None
 
 
 def describe(problem: Problem) -> str:
-    from attnkit.backends.hopper.tuning import backward_tiles, forward_tiles
+    from attnkit.backends.hopper.tuning import backward_tiles, forward_tiles, takes_fp8
 
     ahead, back = forward_tiles(problem), backward_tiles(problem)
     return (
-        f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages\n"
-        f"backward: {back.queries} x 128 tiles, 2 warpgroups, {back.stages} stages"
+        f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages"
+        f"{', FP8' * takes_fp8(problem)}\n"
+        f"backward: 64 x {back.keys} tiles, 2 warpgroups, {back.stages} stages"
     )
 
 

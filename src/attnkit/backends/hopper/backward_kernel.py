@@ -1,9 +1,8 @@
 """The Hopper backward, in one pass of five matrix products.
 
-A program owns 128 keys, 64 for each of two warpgroups, and one warp streams the queries past them. dk and dv stay in
-registers. The scores are transposed, keys down and queries across, so that p and ds are operands of the products for
-dv and dk just as the registers hold them. dq needs the ds of all 128 keys, which the warpgroups swap through shared
-memory. Each warpgroup has a warp that writes its results to global memory.
+A program owns a tile of keys, and one warp streams the queries past its two warpgroups. Each of those has a warp that
+writes its results to global memory. This file sets them up and holds the three warps; `backward_loop.py` holds what
+the warpgroups do.
 """
 
 from typing import Any, NamedTuple
@@ -11,112 +10,134 @@ from typing import Any, NamedTuple
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from attnkit.backends.hopper.board import NO_MORE, Tickets, close_board, first_ticket, next_ticket, open_board, post, programs, read, tickets_of
-from attnkit.backends.hopper.channels import Channel, announce, barriers, open_channel, receive, release, reserve, send, slot, stage_of
-from attnkit.backends.hopper.query_gradient import LINE, await_turn, finish, in_register_order, open_sums, pass_turn, sums_map
-from attnkit.backends.hopper.staged_terms import open_term, send_term, take_term, term_maps
-from attnkit.backends.hopper.transfers import TensorMap, allocate_tiles, key_extent, key_rows, load, mappable, query_rows, staged, store, token_map
-from attnkit.backends.hopper.tuning import backward_tiles, tile_width
-from attnkit.backends.hopper.versions import reinterpret, tma_add, tma_load, tma_store
+from attnkit.backends.hopper.backward_loop import (
+    Call,
+    Shared,
+    differentiate,
+    outgoing_keys,
+    outgoing_piece,
+    own_keys,
+    piece_turn,
+    query_tile,
+    walk_of,
+)
+from attnkit.backends.hopper.board import (
+    NO_MORE,
+    Tickets,
+    close_board,
+    first_ticket,
+    next_ticket,
+    open_board,
+    post,
+    read,
+    tickets_of,
+)
+from attnkit.backends.hopper.channels import Channel, announce, barriers, open_channel, receive, release, stage_of
+from attnkit.backends.hopper.products import constant, spans_of, tile_width
+from attnkit.backends.hopper.query_gradient import await_turn, finish, open_sums, pass_turn, sums_map
+from attnkit.backends.hopper.staged_terms import open_term, send_term, term_maps
+from attnkit.backends.hopper.transfers import (
+    TensorMap,
+    allocate_tiles,
+    key_rows,
+    load,
+    mappable,
+    query_rows,
+    staged,
+    store,
+    token_map,
+)
+from attnkit.backends.hopper.tuning import backward_tiles, width_of
+from attnkit.backends.hopper.versions import tma_add, tma_load, tma_store
 from attnkit.backends.launch import Descriptor, launch
-from attnkit.backends.passes.key_list import list_keys
+from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.passes.row_stats import DELTA, REST, SHIFT, prepare_rows, stats_tile
-from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
-from attnkit.backends.tiles.places import Place, across, down, unsplit
-from attnkit.backends.tiles.schedule import Schedule, Work, key_work, schedule_of
-from attnkit.backends.tiles.scores import alibi_slope, capped, masked, only_visible, terms_of, through_cap, through_mask, with_terms
-from attnkit.backends.tiles.sequences import Sequence, batch_of, key_origin, open_sequence
-from attnkit.backends.tiles.softmax import replay, score_gradient
-from attnkit.backends.tiles.strided import store_rows, strided
-from attnkit.backends.tiles.walks import Walk, at_edge, key_step, key_walk, query_walk
+from attnkit.backends.passes.row_stats import prepare_rows, stats_tile
+from attnkit.backends.passes.tile_lists import list_blocks, list_keys, list_padding, list_queries
+from attnkit.backends.tiles.schedule import Schedule, key_work, schedule_of
+from attnkit.backends.tiles.scores import terms_of
+from attnkit.backends.tiles.sequences import batch_of, open_sequence
+from attnkit.backends.tiles.strided import strided
+from attnkit.backends.tiles.walks import TileList, tile_list
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.view import View
 
-KEYS = gl.constexpr(128)
 
-
-class Call(NamedTuple):
-    batch: Any
-    terms: Any
-    listed: Any
-    stats: Any
-    pieces: Any
-    heads: Any
-    """The query heads that one tile of work covers."""
-    results: Any
-    """dk and dv, or None where TMA stores them."""
-    STAGES: Any
-    D: Any
-    ORDER: Any
-    HELD: Any
-    EARLY: Any
-
-
-class Shared(NamedTuple):
-    board: Any
-    keys: Any
-    """One message: k for each warpgroup, then v for each."""
-    queries: Any
-    """q, under whose barriers `dout` and `stats` travel too."""
+class Maps(NamedTuple):
+    q: Any
     dout: Any
+    k: Any
+    v: Any
     stats: Any
-    ds: Any
-    outbox: Any
-    """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
     bias: Any
     mask: Any
 
 
-class Keys(NamedTuple):
-    """What a warpgroup knows about its 64 keys and the query head at hand."""
-
-    sequence: Any
-    head: Any
-    first: Any
-    stop: Any
-    walk: Any
-    slope: Any
-    stream: Any
-
-
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    tiles, width = backward_tiles(problem), tile_width(max(problem.dim, problem.v_dim))
-    ordered = problem.options.deterministic
+    tiles, width, ordered = backward_tiles(problem), width_of(problem), problem.options.deterministic
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.inputs[:3], saved.dout))
-    sums, pieces = open_sums(plan, problem, tiles.queries, width, 1 if tiles.alternate else 2, ordered)
-    stats = prepare_rows(plan, problem, saved, gradients.delta, tiles.queries, clear=(pieces.turns or sums,))
+    sums, pieces = open_sums(plan, problem, width, ordered)
+    stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.turns or sums,))
     planes = stats.pointer
-    flat = View(planes.slot, torch.float32, (planes.shape[0] * planes.strides[0],), (1,))
-    splits = head_splits(problem, KEYS.value)
-    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, KEYS.value)
-    listed, tickets = list_keys(plan, problem, KEYS.value), tickets_of(plan, problem, schedule, ordered)
+    rows = View(planes.slot, torch.float32, (planes.shape[0] * planes.strides[0] // 64, 64), (64, 1))
+    splits = head_splits(problem, tiles.keys)
+    lists = _lists(plan, problem, tiles.keys)
+    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.keys)
+    if lists[1] and not ordered:
+        schedule = long_first(plan, problem, schedule, lists[1].rows.pointer, tiles.keys, lists[1].OWNER.value, True)
+    programs = min(schedule.total, problem.machine.processors)
+    tickets = tickets_of(plan, problem, schedule, programs, ordered)
 
     with key_gradient_parts(plan, gradients, splits) as parts:
-        by_tma = all(view.dtype == problem.dtype and mappable(problem, view) for view in parts)
+        by_tma = tiles.keys == 128 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
         if problem.inputs.key_start is not None:  # No tile covers the keys before it.
             for view in parts:
                 plan.call(torch.Tensor.zero_, view)
         maps = (
-            *(token_map(problem, view, tiles.queries, width) for view in (q, dout)),
-            *(token_map(problem, view, 64, width) for view in (k, v)),
-            Descriptor(flat, (tiles.queries,), gl.NVMMASharedLayout(0, 32, rank=1)),
-            *term_maps(problem, tiles.queries, 64, room=2 if width == 128 else 6),
-            sums_map(sums, pieces),
+            *(token_map(problem, view, 64, width) for view in (q, dout, k, v)),
+            Descriptor(rows, (1, 64), gl.NVMMASharedLayout(0, 32, rank=2)),
+            *term_maps(problem, 64, 64, tiles.term_room),
+            sums_map(sums, pieces) if tiles.keys == 128 else None,
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
-        constants = map(gl.constexpr, (tiles.stages, width, tiles.order, tiles.held, tiles.early))
-        call = Call(batch_of(problem), terms_of(problem), listed, stats, pieces, problem.group // splits, results, *constants)
-        launch(plan, problem.machine, hopper_backward, programs(problem, schedule), *maps, call, schedule, tickets, num_warps=4, maxnreg=168)
+        spans = (constant(spans_of(size)) for size in (problem.dim, problem.v_dim))
+        owned = tuple(zip(*(_owned(size, tiles.keys) for size in (problem.dim, problem.v_dim)), strict=True))
+        constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, 0 < problem.options.block_k < tiles.keys))
+        shared = (batch_of(problem), terms_of(problem), *lists, stats, sums, pieces, problem.group // splits, results)
+        arguments = (*maps, Call(*shared, *spans, owned, *constants), schedule, tickets)
+        launch(plan, problem.machine, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
 
     finish(plan, problem, sums, pieces, stats, gradients.dq)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, dout, stats, gradients.dbias)
+
+
+def _lists(plan: Plan, problem: Problem, keys: int) -> tuple[TileList | None, ...]:
+    """`Call.alive`, `Call.listed` and `Call.by_query`. A pattern's own lists do not serve if two blocks fill a tile."""
+    block_map, options = problem.inputs.block_map, problem.options
+    if block_map is None:
+        alive = list_padding(plan, problem, keys)
+        return alive, None, alive
+    if options.block_k >= keys:
+        return None, list_queries(problem), list_keys(plan, problem, keys)
+    by_key = tile_list(problem, list_blocks(plan, problem.machine, block_map.swap(-1, -2), rows=2), keys, options.block_q)
+    if not options.deterministic:
+        return None, by_key, None
+    by_query = list_blocks(plan, problem.machine, block_map, columns=2)
+    return None, by_key, tile_list(problem, by_query, options.block_q, keys)
+
+
+def _owned(size: int, keys: int) -> tuple[Any, Any]:
+    """The spans of dk, or of dv, that each warpgroup sums."""
+    if keys == 128:
+        return constant(spans_of(size)), constant(spans_of(size))
+    half = max(tile_width(size), 128) // 2
+    return constant(((0, half),)), constant(((half, max(32, tile_width(max(size - half, 1)))),))
 
 
 @gluon.jit
@@ -135,90 +156,89 @@ def hopper_backward(
     schedule: Schedule,
     tickets: Tickets,
 ) -> None:
-    QUERIES: gl.constexpr = call.stats.BLOCK
-    DS: gl.constexpr = gl.NVMMASharedLayout.get_default_for([64, QUERIES], q_map.dtype)
+    SETS: gl.constexpr = call.KEYS // 64
     swapped = barriers(2, 2)
     shared = Shared(
-        open_board(4),
-        open_channel(allocate_tiles(k_map, 4), 1, 2),
+        open_board(2 * SETS),
+        open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
         open_channel(allocate_tiles(q_map, call.STAGES), call.STAGES, 2),
         allocate_tiles(dout_map, call.STAGES),
-        gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.PLANES, QUERIES], stats_map.layout),
+        gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.PLANES, 1, 64], stats_map.layout),
         # Never waited on for room: a warpgroup that has the other's next ds knows that it is done with the last.
-        Channel(gl.allocate_shared_memory(q_map.dtype, [4, 64, QUERIES], DS), swapped, swapped),
+        Channel(gl.allocate_shared_memory(q_map.dtype, [2 * SETS, 64, 64], _layout(q_map.dtype)), swapped, swapped),
         _open_outbox(call, k_map),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_differentiate, (call, shared, gl.constexpr(0))),
-            (_differentiate, (call, shared, gl.constexpr(1))),
-            (_load, (call, shared, q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map, schedule, tickets)),
-            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
-            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
-        ],
-        [4, 1, 1, 1],
-        [240, 24, 24, 24],
-    )
+    if SETS == 2:
+        gl.warp_specialize(
+            [
+                (differentiate, (call, shared, gl.constexpr(0))),
+                (differentiate, (call, shared, gl.constexpr(1))),
+                (_load, (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets)),
+                (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
+                (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
+        )
+    else:  # The tiles leave no room for an outbox, so the warpgroups write for themselves.
+        gl.warp_specialize(
+            [
+                (differentiate, (call, shared, gl.constexpr(0))),
+                (differentiate, (call, shared, gl.constexpr(1))),
+                (_load, (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+
+
+@gluon.constexpr_function
+def _layout(dtype: Any) -> Any:
+    return gl.NVMMASharedLayout.get_default_for([64, 64], dtype)
 
 
 @gluon.jit
 def _open_outbox(call: Call, k_map: TensorMap) -> Channel:
     """A slot holds a piece of dq, or a tile of dk or dv. It is declared as the latter, which needs more alignment."""
-    STAGES: gl.constexpr = 4 if call.pieces.WIDTH <= 64 and call.terms.bias is None and call.terms.mask is None else 2
-    return open_channel(allocate_tiles(k_map, STAGES * 2 * call.pieces.WIDTH // call.D), STAGES, 1)
+    outbox = ()
+    if call.KEYS == 128:
+        STAGES: gl.constexpr = 4 if call.terms.bias is None and call.terms.mask is None else 2
+        outbox = open_channel(allocate_tiles(k_map, STAGES * 2 * call.pieces.WIDTH // call.D), STAGES, 1)
+    return outbox
 
 
 @gluon.jit
-def _outgoing_keys(outbox: Channel, sent: gl.tensor) -> gl.shared_memory_descriptor:
-    return outbox.slots.index(stage_of(outbox, sent) * (outbox.slots.shape[0] // outbox.full.shape[0]))
-
-
-@gluon.jit
-def _outgoing_piece(outbox: Channel, sent: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: gl.constexpr = [outbox.full.shape[0], 64 * WIDTH // LINE, LINE]
-    return reinterpret(outbox.slots, gl.float32, SHAPE, gl.NVMMASharedLayout(0, 32)).index(stage_of(outbox, sent))
-
-
-@gluon.jit
-def _walk(call: Call, sequence: Sequence, work: Work, head: gl.tensor) -> Walk:
-    """Every warp goes through the same steps: each head in turn, and its queries from the last to the first."""
-    alive = key_step(sequence, call.listed, head, work.tile, KEYS)[1]
-    return query_walk(sequence, alive, work.tile * KEYS, KEYS, call.stats.BLOCK)
-
-
-@gluon.jit
-def _load(
-    call: Call, shared: Shared, q_map: TensorMap, dout_map: TensorMap, k_map: TensorMap, v_map: TensorMap, stats_map: TensorMap, bias_map: TensorMap, mask_map: TensorMap, schedule: Schedule, tickets: Tickets
-) -> None:
+def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
+    SETS: gl.constexpr = call.KEYS // 64
     items, count, ticket = 0, 0, first_ticket(tickets)
     while ticket < schedule.total:
-        work = key_work(schedule, call.batch, ticket, KEYS)
+        work = key_work(schedule, call.batch, ticket, call.KEYS)
         sequence = open_sequence(call.batch, work.sequence)
-        if work.tile * KEYS < sequence.keys:
+        if work.tile * call.KEYS < sequence.keys:
             post(shared.board, items, work)
-            start, stop = key_extent(sequence, work.tile, KEYS)
-            barrier = announce(shared.keys, items, 4 * k_map.block_type.nbytes)
-            for group in gl.static_range(2):
-                keys = key_rows(sequence, work.head * call.heads // call.batch.group, start + 64 * group, stop)
-                load(k_map, keys, barrier, shared.keys.slots.index(group))
-                load(v_map, keys, barrier, shared.keys.slots.index(2 + group))
+            barrier = announce(shared.keys, items, 2 * SETS * maps.k.block_type.nbytes)
+            for group in gl.static_range(SETS):
+                start, stop, _ = own_keys(call, sequence, work, group)
+                keys = key_rows(sequence, work.head * call.heads // call.batch.group, start, stop)
+                load(maps.k, keys, 0, barrier, shared.keys.slots.index(group))
+                load(maps.v, keys, 0, barrier, shared.keys.slots.index(SETS + group))
             for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-                walk, first_tile = _walk(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
+                walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
                 for index in range(walk.last - walk.first):
-                    step = walk.last - 1 - index
-                    row, stage = step * call.stats.BLOCK, stage_of(shared.queries, count)
-                    size: gl.constexpr = 2 * q_map.block_type.nbytes + call.stats.PLANES * stats_map.block_type.nbytes
-                    full = announce(shared.queries, count, size)
-                    load(q_map, query_rows(sequence, head, row), full, shared.queries.slots.index(stage))
-                    load(dout_map, query_rows(sequence, head, row), full, shared.dout.index(stage))
+                    tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
+                    row, key, stage = tile * 64, work.tile * call.KEYS, stage_of(shared.queries, count)
+                    SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.PLANES * maps.stats.block_type.nbytes
+                    full = announce(shared.queries, count, SIZE)
+                    load(maps.q, query_rows(sequence, head, row), 0, full, shared.queries.slots.index(stage))
+                    load(maps.dout, query_rows(sequence, head, row), 0, full, shared.dout.index(stage))
                     for plane in gl.static_range(call.stats.PLANES):
-                        at = plane * call.stats.plane.to(gl.int32) + (first_tile + step) * call.stats.BLOCK
-                        tma_load(stats_map, [at], full, shared.stats.index(stage * call.stats.PLANES + plane))
-                    send_term(shared.bias, count, bias_map, call.terms.bias, sequence, head, row, start, True)
-                    send_term(shared.mask, count, mask_map, call.terms.mask, sequence, head, row, start, True)
+                        at = plane * (call.stats.plane // 64).to(gl.int32) + first_tile + tile
+                        tma_load(maps.stats, [at, 0], full, shared.stats.index(stage * call.stats.PLANES + plane))
+                    send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, key, True)
+                    send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, key, True)
                     count += 1
             items += 1
         ticket = next_ticket(tickets, ticket)
@@ -226,202 +246,37 @@ def _load(
 
 
 @gluon.jit
-def _differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
-    GRADIENT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, call.D, 16])
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, call.stats.BLOCK, 16])
-    items, count, sent = 0, 0, gl.to_tensor(GROUP)
-    work = read(shared.board, items)
-    while work.tile != NO_MORE:
-        sequence = open_sequence(call.batch, work.sequence)
-        start, stop = key_extent(sequence, work.tile, KEYS)
-        first = (work.tile * KEYS if call.batch.key_start is None else start) + 64 * GROUP
-        dk, dv = gl.zeros([64, call.D], gl.float32, GRADIENT), gl.zeros([64, call.D], gl.float32, GRADIENT)
-        receive(shared.keys, items)
-        k, v = shared.keys.slots.index(GROUP), shared.keys.slots.index(2 + GROUP)
-        kk = k.load(gl.DotOperandLayout(0, SCORES, 2)) if call.HELD > 1 else k
-        vv = v.load(gl.DotOperandLayout(0, SCORES, 2)) if call.HELD > 0 else v
-        for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-            walk = _walk(call, sequence, work, head)
-            slope, stream = alibi_slope(call.terms, sequence, head), open_stream(call.terms.dropout, sequence, head)
-            keys = Keys(sequence, head, first, stop, walk, slope, stream)
-            for index in range(walk.last - walk.first):
-                dk, dv, sent = _step(call, shared, keys, kk, vv, dk, dv, walk.last - 1 - index, count, sent, GROUP)
-                count += 1
-        release(shared.keys, items)
-
-        gradients = (dk * call.terms.scale, dv * keep_scale(call.terms.dropout))
-        for which in gl.static_range(2):
-            if call.results is None:
-                reserve(shared.outbox, sent)
-                tile = _outgoing_keys(shared.outbox, sent)
-                tile.store(gradients[which].to(tile.dtype))
-                send(shared.outbox, sent)
-                sent += 2
-            else:
-                rows = first + gl.arange(0, 64, gl.SliceLayout(1, GRADIENT))[:, None]
-                columns = gl.arange(0, call.D, gl.SliceLayout(0, GRADIENT))[None, :]
-                origin, end = key_origin(call.results[which], sequence, work.head), gl.minimum(work.tile * KEYS + KEYS, sequence.keys)
-                store_rows(call.results[which], origin, rows, columns, rows < end, gradients[which])
-        items += 1
-        work = read(shared.board, items)
-
-
-@gluon.jit
-def _step(
-    call: Call, shared: Shared, keys: Keys, k: gl.base_value, v: gl.base_value, dk: gl.tensor, dv: gl.tensor, step: gl.tensor, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
-) -> tuple:
-    """The main loop's body: one tile of queries against this warpgroup's keys."""
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, call.stats.BLOCK, 16])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, dk.type.layout, 2)
-    q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
-    unused = gl.zeros([64, call.stats.BLOCK], gl.float32, SCORES)
-
-    if call.HELD < 2:
-        k = _resident(shared, count, GROUP)
-    if call.HELD < 1:
-        v = _resident(shared, count, 2 + GROUP)
-    receive(shared.queries, count)
-    next_products = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
-    next_dp = warpgroup_mma(v, dout.permute((1, 0)), unused, use_acc=False, is_async=True)
-    products = warpgroup_mma_wait(1, deps=[next_products])
-    p, tanh, mask, place = _probabilities(call, shared, keys, products, step, count, GROUP)
-    keep = kept(call.terms.dropout, keys.stream, place)
-    p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
-    if call.EARLY:
-        next_dv = warpgroup_mma(p_operand, dout, dv, is_async=True)
-        dp = warpgroup_mma_wait(1, deps=[next_dp])
-    else:
-        dp = warpgroup_mma_wait(0, deps=[next_dp])
-    ds = score_gradient(p, dp, _stat(call, shared, count, DELTA, SCORES), call.terms, keep)
-    ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(q.dtype)
-    ds_operand = gl.convert_layout(ds, OPERAND)
-
-    if not call.EARLY:
-        next_dv = warpgroup_mma(p_operand, dout, dv, is_async=True)
-    shared.ds.slots.index(2 * stage_of(shared.ds, count) + GROUP).store(ds)
-    send(shared.ds, count)
-    if call.ORDER == 0 and call.pieces.COUNT == 2:
-        next_dq = _start_dq(call, shared, count, GROUP)
-        next_dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        dv, dq, p_operand = warpgroup_mma_wait(1, deps=[next_dv, next_dq, p_operand])
-        sent = _send_dq(shared.outbox, sent, dq)
-        dk, ds_operand = warpgroup_mma_wait(0, deps=[next_dk, ds_operand])
-        release(shared.queries, count)
-    elif call.pieces.COUNT == 2:
-        next_dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        next_dq = _start_dq(call, shared, count, GROUP)
-        dv, dk, p_operand, ds_operand = warpgroup_mma_wait(2, deps=[next_dv, next_dk, p_operand, ds_operand])
-        release(shared.queries, count)
-        sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(0, deps=[next_dq]))
-    else:
-        next_dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        dv, dk, p_operand, ds_operand = warpgroup_mma_wait(0, deps=[next_dv, next_dk, p_operand, ds_operand])
-        release(shared.queries, count)
-        if count % 2 == GROUP:
-            dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, GROUP)])
-            sent = _send_dq(shared.outbox, sent, dq)
-    return dk, dv, sent
-
-
-@gluon.jit
-def _resident(shared: Shared, count: gl.tensor, AT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A tile of k or v. The added zero stops the compiler from hoisting its 8 wgmma descriptors, and then spilling them."""
-    return shared.keys.slots.index(AT + (count >> 31))
-
-
-@gluon.jit
-def _stat(call: Call, shared: Shared, count: gl.tensor, PLANE: gl.constexpr, SCORES: gl.constexpr) -> gl.tensor:
-    stats = shared.stats.index(stage_of(shared.queries, count) * call.stats.PLANES + PLANE)
-    return stats.load(gl.SliceLayout(0, SCORES))[None, :]
-
-
-@gluon.jit
-def _probabilities(call: Call, shared: Shared, keys: Keys, products: gl.tensor, step: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> tuple:
-    """From one tile's k . q to p, and what the way back to k . q needs."""
-    LAYOUT: gl.constexpr = products.type.layout
-    sequence, head = keys.sequence, keys.head
-    queries = across(step * call.stats.BLOCK, gl.arange(0, call.stats.BLOCK, gl.SliceLayout(0, LAYOUT)))
-    place = Place(queries, down(keys.first, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))))
-
-    tanh = capped(products, call.terms)
-    if call.terms.bias is None:
-        s = with_terms(tanh, call.terms, sequence, place, keys.slope, None)
-    else:
-        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, GROUP, LAYOUT, True)
-        s = with_terms(tanh, call.terms, sequence, place, keys.slope, bias)
-    mask = 1
-    if call.terms.mask is not None:
-        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, GROUP, LAYOUT, True)
-        s = masked(s, call.terms, mask)
-    if at_edge(keys.walk, step):
-        s = only_visible(s, call.batch, sequence, place, keys.stop)
-        if call.batch.score_rows is not None:  # A term's rows past a packed sequence's end may hold anything.
-            s = gl.where(queries.step < sequence.queries - queries.base, s, float("-inf"))
-
-    rest = _stat(call, shared, count, REST, LAYOUT) if call.stats.PLANES > REST else 0.0
-    p = replay(s, _stat(call, shared, count, SHIFT, LAYOUT), rest, call.terms)
-    return p, tanh, mask, place if call.batch.key_start is None else Place(queries, unsplit(place.key))
-
-
-@gluon.jit
-def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
-    """Issues ds^T k for this warpgroup's piece: over its own keys, and then over the other's once their ds is there."""
-    WIDTH: gl.constexpr = call.pieces.WIDTH
-    dq = gl.zeros([64, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16]))
-    receive(shared.ds, count)
-    for group in gl.static_range(2):
-        ds, k = shared.ds.slots.index(2 * stage_of(shared.ds, count) + group), _resident(shared, count, group)
-        if call.stats.BLOCK > 64:
-            ds = ds.slice(64 * GROUP, 64, dim=1)
-        if WIDTH < call.D:
-            k = k.slice(WIDTH * GROUP, WIDTH, dim=1)
-        dq = warpgroup_mma(ds.permute((1, 0)), k, dq, use_acc=group > 0, is_async=True)
-    return dq
-
-
-@gluon.jit
-def _send_dq(outbox: Channel, sent: gl.tensor, dq: gl.tensor) -> gl.tensor:
-    reserve(outbox, sent)
-    _outgoing_piece(outbox, sent, dq.shape[1]).store(in_register_order(dq))
-    send(outbox, sent)
-    return sent + 2
-
-
-@gluon.jit
-def _write(call: Call, shared: Shared, sums_map: TensorMap, dk_map: TensorMap, dv_map: TensorMap, GROUP: gl.constexpr) -> None:
+def _write(
+    call: Call, shared: Shared, sums_map: TensorMap, dk_map: TensorMap, dv_map: TensorMap, GROUP: gl.constexpr
+) -> None:
     outbox = shared.outbox
     items, count, sent = 0, 0, gl.to_tensor(GROUP)
     work = read(shared.board, items)
     while work.tile != NO_MORE:
         sequence = open_sequence(call.batch, work.sequence)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-            walk, first_tile = _walk(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
+            walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
             for index in range(walk.last - walk.first):
                 if call.pieces.COUNT == 2 or count % 2 == GROUP:
-                    step = walk.last - 1 - index
-                    piece = (first_tile + step) * call.pieces.COUNT + GROUP % call.pieces.COUNT
-                    turn = 1
-                    if call.pieces.turns is not None:
-                        turn = key_step(sequence, call.listed, head, work.tile, KEYS)[0]
-                        turn -= key_walk(sequence, call.listed, head, step * call.stats.BLOCK, call.stats.BLOCK, KEYS).first
-                        await_turn(call.pieces.turns + piece, turn)
+                    tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
+                    piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
+                    turn = piece_turn(call, sequence, work, head, tile)
+                    await_turn(call.pieces, piece, turn)
                     receive(outbox, sent)
                     if turn == 0:
-                        tma_store(sums_map, [piece, 0, 0], _outgoing_piece(outbox, sent, call.pieces.WIDTH))
+                        tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, call.pieces.WIDTH))
                     else:
-                        tma_add(sums_map, [piece, 0, 0], _outgoing_piece(outbox, sent, call.pieces.WIDTH))
+                        tma_add(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, call.pieces.WIDTH))
                     tma.store_wait(0)
                     release(outbox, sent)
-                    if call.pieces.turns is not None:
-                        pass_turn(call.pieces.turns + piece)
+                    pass_turn(call.pieces, piece)
                     sent += 2
                 count += 1
         if call.results is None:
-            start = key_extent(sequence, work.tile, KEYS)[0] + 64 * GROUP
-            rows = key_rows(sequence, work.head, start, gl.minimum(work.tile * KEYS + KEYS, sequence.keys))
+            start, _, end = own_keys(call, sequence, work, GROUP)
             for which in gl.static_range(2):
                 receive(outbox, sent)
-                store(dv_map if which else dk_map, rows, _outgoing_keys(outbox, sent))
+                store(dv_map if which else dk_map, key_rows(sequence, work.head, start, end), 0, outgoing_keys(outbox, sent))
                 tma.store_wait(0)
                 release(outbox, sent)
                 sent += 2

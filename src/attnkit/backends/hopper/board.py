@@ -31,15 +31,14 @@ class Tickets(NamedTuple):
     """Even the first is drawn. A program may then wait for any lower ticket, as its holder is sure to be running."""
 
 
-def programs(problem: Problem, schedule: Schedule) -> int:
-    return min(schedule.total, problem.machine.processors)
-
-
-def tickets_of(plan: Plan, problem: Problem, schedule: Schedule, ordered: bool = False) -> Tickets:
+def tickets_of(plan: Plan, problem: Problem, schedule: Schedule, programs: int, ordered: bool = False) -> Tickets:
     """Clearing the counter takes a launch, which only pays when there is enough work to even out."""
-    drawn = ordered or schedule.total > (1 if problem.packed else 4) * problem.machine.processors
-    make = functools.partial(torch.zeros if drawn else torch.empty, 1, dtype=torch.int32, device=plan.device)
-    return Tickets(plan.provide(make, (1,), torch.int32), int(drawn), gl.constexpr(ordered))
+    if schedule.order is not None:
+        return Tickets(schedule.order.narrow(0, schedule.total + -schedule.total % 4, 1), 1, gl.constexpr(ordered))
+    drawn = ordered or schedule.total > (1 if problem.packed else 4) * programs
+    zero = functools.partial(torch.zeros, 1, dtype=torch.int32, device=plan.device)
+    counter = plan.provide(zero, (1,), torch.int32) if drawn else plan.unused((1,), torch.int32)
+    return Tickets(counter, int(drawn), gl.constexpr(ordered))
 
 
 @gluon.jit

@@ -10,6 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+FIRST_TURN_BARRIER = gl.constexpr(12)
+"""Of the 16 named barriers, Triton takes the lowest few."""
+
 
 class Channel(NamedTuple):
     slots: Any
@@ -77,3 +80,18 @@ def receive(channel: Channel, count: gl.tensor) -> None:
 def release(channel: Channel, count: gl.tensor) -> None:
     """Reader: has finished with the slot."""
     mbarrier.arrive(channel.free.index(stage_of(channel, count)))
+
+
+@gluon.jit
+def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    """A turn goes round the warpgroups, like a channel that carries nothing."""
+    if GROUPS > 1:
+        barrier = gl.to_tensor(FIRST_TURN_BARRIER + GROUP)
+        gl.inline_asm_elementwise("bar.sync $1, 256; mov.b32 $0, 0;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    if GROUPS > 1:
+        barrier = gl.to_tensor(FIRST_TURN_BARRIER + (GROUP + 1) % GROUPS)
+        gl.inline_asm_elementwise("bar.arrive $1, 256; mov.b32 $0, 0;", "=r,r", [barrier], gl.int32, False, 1)

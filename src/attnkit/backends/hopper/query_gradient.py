@@ -1,7 +1,7 @@
 """How dq is summed over the programs that own its keys.
 
-A warpgroup's share of dq is a *piece* of 64 queries. It goes through shared memory to a warp that adds it, by TMA,
-to an fp32 buffer; a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
+dq is cut into *pieces* of 64 queries by up to 64 columns. A warpgroup's share of one is added to an fp32 buffer,
+as a rule by TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
 registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
 
 For a repeatable sum, each piece has a counter that admits the key tiles in rising order. The first then stores and
@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkit.backends.hopper.versions import barrier
 from attnkit.backends.launch import Descriptor, launch
 from attnkit.backends.passes.row_stats import RowStats, stats_tile
 from attnkit.backends.tiles.schedule import Schedule, lane_tiles, lanes, query_work, schedule_of
@@ -28,6 +29,11 @@ from attnkit.view import View
 LINE = gl.constexpr(128)
 """The buffer is addressed in lines of this many floats: four for each thread of a warp."""
 
+SPIN = gl.constexpr(
+    "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; }"
+    " fence.proxy.async.global;"
+)
+
 
 class Pieces(NamedTuple):
     """How a tile of dq is cut."""
@@ -35,16 +41,15 @@ class Pieces(NamedTuple):
     turns: Any
     """The counters, or None if the order is free."""
     COUNT: Any
-    """For each tile. Two lie one above the other in a tile of 128 queries, and side by side in one of 64."""
+    """Side by side in a tile."""
     WIDTH: Any
 
 
-def open_sums(plan: Plan, problem: Problem, queries: int, width: int, count: int, ordered: bool) -> tuple[View, Pieces]:
+def open_sums(plan: Plan, problem: Problem, width: int, ordered: bool) -> tuple[View, Pieces]:
     """The fp32 buffer, with a row for each tile of queries."""
-    tiles = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, queries)
+    tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), max(width // 64, 1)
     turns = plan.empty((tiles, count), torch.int32) if ordered else None
-    pieces = Pieces(turns, gl.constexpr(count), gl.constexpr(queries * width // (64 * count)))
-    return plan.empty((tiles, queries * width), torch.float32), pieces
+    return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (count, width // count)))
 
 
 def sums_map(sums: View, pieces: Pieces) -> Descriptor:
@@ -74,17 +79,33 @@ def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def await_turn(counter: gl.tensor, turn: gl.tensor) -> None:
-    SPIN: gl.constexpr = "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; } fence.proxy.async.global;"
-    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, turn], gl.int32, False, 1)
+def await_turn(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
+    if pieces.turns is not None:
+        gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_turn(counter: gl.tensor) -> None:
+def pass_turn(pieces: Pieces, piece: gl.tensor) -> None:
     """Waits until this warp's copies have reached global memory, and not only left shared memory."""
-    DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
-    gl.atomic_add(counter, 1, sem="release")
+    if pieces.turns is not None:
+        DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
+        gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
+        barrier()
+        gl.atomic_add(pieces.turns + piece, 1, sem="release")
+
+
+@gluon.jit
+def add_piece(sums: gl.tensor, pieces: Pieces, piece: gl.tensor, turn: gl.tensor, dq: gl.tensor) -> None:
+    """From a warpgroup's registers. A warp has 8 lines, and each of its threads four floats of a line."""
+    lines = in_register_order(dq)
+    rows = gl.arange(0, lines.shape[0], gl.SliceLayout(1, lines.type.layout))[:, None]
+    at = sums + piece.to(gl.int64) * (64 * 64) + (rows * LINE + gl.arange(0, LINE, gl.SliceLayout(0, lines.type.layout))[None, :])
+    await_turn(pieces, piece, turn)
+    if turn == 0:
+        gl.store(at, lines)
+    else:
+        gl.atomic_add(at, lines, sem="relaxed")
+    pass_turn(pieces, piece)
 
 
 @triton.jit
@@ -103,7 +124,7 @@ def _finish_dq(
             flat = tl.load(at)
         else:
             flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
-        rows = work.tile * stats.BLOCK + (64 * index if stats.BLOCK > 64 else 0) + tl.arange(0, 64)[:, None]
-        columns = (0 if stats.BLOCK > 64 else pieces.WIDTH * index) + tl.arange(0, pieces.WIDTH)[None, :]
+        rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
+        columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)
         store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece)

@@ -42,7 +42,7 @@ def staged_bytes(problem: Problem) -> int:
     return sum(x.dtype.itemsize for x in (problem.inputs.bias, problem.inputs.mask) if x and is_staged(problem, x))
 
 
-def term_maps(problem: Problem, queries: int, keys: int, room: int = 8) -> list[Descriptor | None]:
+def term_maps(problem: Problem, queries: int, keys: int, room: int) -> list[Descriptor | None]:
     """For the bias and the mask, as far as shared memory has `room` for them, in bytes for each score."""
 
     def term_map(view: View) -> Descriptor:

@@ -20,18 +20,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnkit.backends.hopper.channels import Channel, announce, slot
-from attnkit.backends.hopper.versions import tma_load, tma_store
+from attnkit.backends.hopper.versions import reinterpret, tma_load, tma_store
 from attnkit.backends.launch import Descriptor
 from attnkit.backends.tiles.sequences import Sequence
 from attnkit.plan import Plan
-from attnkit.problem import Problem
+from attnkit.problem import E4M3, Problem
 from attnkit.view import ALIGNMENT, Shape, View
 
 TensorMap = tma.tensor_descriptor
 
 FAR = gl.constexpr(2**30)
 
-DTYPES = {torch.bool: gl.uint8, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+DTYPES = {E4M3: gl.float8e4nv, torch.bool: gl.uint8, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 
 
 def swizzled(block: Shape, dtype: torch.dtype) -> Any:
@@ -75,11 +75,12 @@ def token_map(problem: Problem, view: View, rows: int, width: int) -> Descriptor
 
 
 @gluon.jit
-def allocate_tiles(tokens: TensorMap, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Room for COUNT tiles of a token map."""
-    SHAPE: gl.constexpr = [tokens.block_shape[3], tokens.block_shape[4]]
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(SHAPE, tokens.dtype)
-    return gl.allocate_shared_memory(tokens.dtype, [COUNT, SHAPE[0], SHAPE[1]], LAYOUT)
+def allocate_tiles(tokens: TensorMap, COUNT: gl.constexpr, SHAPE: gl.constexpr = None) -> gl.shared_memory_descriptor:
+    """Room for COUNT tiles, each one copy of a token map, or several that make up SHAPE."""
+    COPY: gl.constexpr = [tokens.block_shape[3], tokens.block_shape[4]]
+    TILE: gl.constexpr = COPY if SHAPE is None else SHAPE
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(COPY, tokens.dtype)
+    return gl.allocate_shared_memory(tokens.dtype, [COUNT, TILE[0], TILE[1]], LAYOUT)
 
 
 @gluon.jit
@@ -94,27 +95,47 @@ def key_rows(sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.ten
 
 
 @gluon.jit
-def key_extent(sequence: Sequence, tile: gl.tensor, BLOCK: gl.constexpr) -> tuple:
-    """Where a key tile starts and stops. Nothing clips a copy's front, so a tile that holds `key_start` begins there."""
-    return gl.maximum(tile * BLOCK, sequence.key_start), gl.minimum(tile * BLOCK + BLOCK, sequence.key_end)
+def key_extent(sequence: Sequence, tile: gl.tensor, BLOCK: gl.constexpr, LATE_START: gl.constexpr) -> tuple:
+    """Where a key tile starts and stops. Nothing clips a copy's front, so one that holds `key_start` begins there."""
+    start = gl.maximum(tile * BLOCK, sequence.key_start) if LATE_START else tile * BLOCK
+    return start, gl.minimum(tile * BLOCK + BLOCK, sequence.key_end)
 
 
 @gluon.jit
-def _coordinates(tokens: TensorMap, rows: gl.tuple) -> tuple:
+def _coordinates(tokens: TensorMap, rows: gl.tuple, COLUMN: gl.constexpr) -> tuple:
     lane = rows[0] * (tokens.shape[0] - FAR - 1) + rows[1] * (tokens.shape[2] - FAR - 1)
-    return FAR, lane, rows[2], FAR - rows[3], 0
+    return FAR, lane, rows[2], FAR - rows[3], COLUMN
 
 
 @gluon.jit
-def load(tokens: TensorMap, rows: gl.tuple, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
-    tma_load(tokens, _coordinates(tokens, rows), barrier, tile)
+def load(
+    tokens: TensorMap,
+    rows: gl.tuple,
+    COLUMN: gl.constexpr,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    tma_load(tokens, _coordinates(tokens, rows, COLUMN), barrier, tile)
 
 
 @gluon.jit
-def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, rows: gl.tuple) -> None:
-    load(tokens, rows, announce(channel, count, tokens.block_type.nbytes), slot(channel, count))
+def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, slices: gl.tuple) -> None:
+    """Fills a slot from one run of rows, or from several.
+
+    In shared memory a tile is a series of bands, each 128 bytes wide. So a run of rows is a copy for each band.
+    """
+    ROWS: gl.constexpr = tokens.block_shape[3]
+    WIDTH: gl.constexpr = tokens.block_shape[4]
+    COPIES: gl.constexpr = channel.slots.shape[1] * channel.slots.shape[2] // (ROWS * WIDTH)
+    full = announce(channel, count, COPIES * tokens.block_type.nbytes)
+    if COPIES == 1:
+        load(tokens, slices[0], 0, full, slot(channel, count))
+    else:
+        parts = reinterpret(slot(channel, count), tokens.dtype, [COPIES, ROWS, WIDTH], channel.slots.layout)
+        for at in gl.static_range(COPIES):
+            load(tokens, slices[at % len(slices)], at // len(slices) * WIDTH, full, parts.index(at))
 
 
 @gluon.jit
-def store(tokens: TensorMap, rows: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
-    tma_store(tokens, _coordinates(tokens, rows), tile)
+def store(tokens: TensorMap, rows: gl.tuple, COLUMN: gl.constexpr, tile: gl.shared_memory_descriptor) -> None:
+    tma_store(tokens, _coordinates(tokens, rows, COLUMN), tile)

@@ -22,13 +22,18 @@ def head_splits(problem: Problem, block: int) -> int:
 
 
 @contextmanager
-def key_gradient_parts(plan: Plan, gradients: Gradients[View], splits: int) -> Iterator[tuple[View, ...]]:
-    """dk and dv with `splits` heads in place of each. The steps that add them up follow the block's own."""
+def key_gradient_parts(plan: Plan, gradients: Gradients[View], splits: int, summed: bool = False) -> Iterator[tuple[View, ...]]:
+    """dk and dv with `splits` heads in place of each. The steps that add them up follow the block's own.
+
+    `summed` parts are fp32 zeros, for a kernel that adds to them.
+    """
     wholes = (gradients.dk, gradients.dv)
-    if splits == 1:
+    if splits == 1 and not summed:
         yield wholes
         return
     parts = tuple(plan.empty((*x.shape[:-3], x.shape[-3] * splits, *x.shape[-2:]), torch.float32) for x in wholes)
+    for part in parts if summed else ():
+        plan.call(torch.Tensor.zero_, part)
     yield parts
     for whole, part in zip(wholes, parts, strict=True):
         plan.call(lambda whole, part: whole.copy_(part.unflatten(-3, (-1, splits)).sum(-3)), whole, part)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.launch import Long, Multiple, launch
-from attnkit.backends.tiles.schedule import Schedule, first_tile, lane_tiles, lanes, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, lane_block, lane_tiles, lanes, query_work, schedule_of
 from attnkit.backends.tiles.scores import LOG2E, Terms, terms_of
 from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import shift_of
@@ -29,7 +29,6 @@ class RowStats(NamedTuple):
     pointer: Any
     plane: Any
     """The stride between planes."""
-    tiles: Any
     BLOCK: Any
     PLANES: Any
 
@@ -40,7 +39,7 @@ def prepare_rows(
     """Also zeros the contiguous buffers in `clear`, each shaped (lanes * tiles, a power of 2)."""
     planes, tiles = 2 if saved.lse_rest is None else 3, lane_tiles(problem, problem.queries, block)
     buffer = plan.empty((planes, lanes(problem, problem.heads), tiles, block), torch.float32)
-    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), tiles, tl.constexpr(block), tl.constexpr(planes))
+    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), tl.constexpr(block), tl.constexpr(planes))
     width = triton.next_power_of_2(problem.v_dim)
     shape = problem.batch_shape
     given = Saved(
@@ -62,11 +61,7 @@ def prepare_rows(
 @triton.jit
 def stats_tile(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor) -> tl.tensor:
     """The number, within a plane, of the sequence's first tile."""
-    if batch.query_edges is None:
-        tile = (sequence.batch * batch.heads + head) * stats.tiles
-    else:
-        tile = head * stats.tiles + first_tile(batch.query_edges, sequence.number, batch.size, batch.queries, stats.BLOCK)
-    return tile
+    return lane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, stats.BLOCK)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.tiles.sequences import Batch, Edges, edge
+from attnkit.backends.tiles.sequences import Batch, Edges, Sequence, edge
 from attnkit.problem import Problem
 
 
@@ -22,6 +22,8 @@ class Schedule(NamedTuple):
     section: Any
     shortfall: Any
     """The first section has this many lanes fewer: a small one would do most harm at the end."""
+    order: Any = None
+    """The tickets in another order, and then four zeros, of which the aligned one can serve as a counter."""
 
 
 class Work(NamedTuple):
@@ -59,7 +61,28 @@ def first_tile(edges: Edges, number: tl.tensor, size: tl.tensor, total: tl.tenso
 
 
 @triton.jit
-def _deal(schedule: Schedule, ticket: tl.tensor) -> tuple:
+def lane_block(
+    edges: Edges,
+    size: tl.tensor,
+    total: tl.tensor,
+    sequence: Sequence,
+    heads: tl.tensor,
+    head: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Where a sequence's head starts in a buffer shaped (lanes, tiles, ...), counted in tiles."""
+    if edges is None:
+        tile = (sequence.batch * heads + head) * ((total + BLOCK - 1) // BLOCK)
+    else:
+        tile = head * (total // BLOCK + size + 2) + first_tile(edges, sequence.number, size, total, BLOCK)
+    return tile
+
+
+@triton.jit
+def deal(schedule: Schedule, ticket: tl.tensor) -> tuple:
+    """A ticket's lane, and its turn there."""
+    if schedule.order is not None:
+        ticket = tl.load(schedule.order + ticket)
     end = ((ticket // schedule.tiles + schedule.shortfall) // schedule.section + 1) * schedule.section
     end -= schedule.shortfall
     first = tl.maximum(end - schedule.section, 0)
@@ -86,12 +109,12 @@ def _locate(
 @triton.jit
 def query_work(schedule: Schedule, batch: Batch, ticket: tl.tensor, BLOCK: tl.constexpr) -> Work:
     """The ticket's tile of queries. The last go first: under a causal mask they see the most."""
-    lane, turn = _deal(schedule, ticket)
+    lane, turn = deal(schedule, ticket)
     return _locate(schedule, lane, schedule.tiles - 1 - turn, batch.query_edges, batch.size, batch.queries, BLOCK)
 
 
 @triton.jit
 def key_work(schedule: Schedule, batch: Batch, ticket: tl.tensor, BLOCK: tl.constexpr) -> Work:
     """The ticket's tile of keys, in rising order."""
-    lane, turn = _deal(schedule, ticket)
+    lane, turn = deal(schedule, ticket)
     return _locate(schedule, lane, turn, batch.key_edges, batch.size, batch.keys, BLOCK)

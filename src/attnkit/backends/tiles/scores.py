@@ -16,7 +16,7 @@ from attnkit import problem as problems
 from attnkit.backends.tiles.dropout import dropout_of
 from attnkit.backends.tiles.places import Place
 from attnkit.backends.tiles.sequences import Batch, Sequence
-from attnkit.backends.tiles.strided import Strided, broadcast, plane
+from attnkit.backends.tiles.strided import Strided, broadcast, by_row, plane
 from attnkit.problem import Problem
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -36,8 +36,15 @@ class Terms(NamedTuple):
     sinks: Any
     bias: Any
     mask: Any
+    q_descale: Any
+    k_descale: Any
+    v_descale: Any
+    shifts: Any
+    """See `Problem.shifts`."""
     dropout: Any
     FOLDED: Any
+    BARE: Any
+    """Folded, and the scores are q . k itself wherever they are not hidden."""
     FILLED: Any
     """Masked scores become `FILL`."""
     QUICK_TANH: Any
@@ -46,13 +53,17 @@ class Terms(NamedTuple):
 def terms_of(problem: Problem) -> Terms:
     inputs, softcap = problem.inputs, problem.options.softcap
     factor = softcap or problem.scale
+    folded = not problem.additive and factor > 2**-20  # ALiBi's slopes are divided by it.
     return Terms(
         problem.scale,
         softcap and problem.scale / softcap,
         factor,
         *(broadcast(x, problem.batch_shape) for x in (inputs.alibi_slopes, inputs.sinks, inputs.bias, inputs.mask)),
+        *(broadcast(x, problem.batch_shape) for x in (inputs.q_descale, inputs.k_descale, inputs.v_descale)),
+        by_row(problem.shifts, problem.batch_shape),
         dropout_of(problem),
-        tl.constexpr(not problem.additive and factor > 2**-20),  # ALiBi's slopes are divided by it.
+        tl.constexpr(folded),
+        tl.constexpr(folded and not softcap and inputs.alibi_slopes is None),
         tl.constexpr(problem.options.fill_masked),
         tl.constexpr(problem.machine.kind == "cuda" and problem.dtype != torch.float32),
     )
@@ -70,6 +81,11 @@ def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
         y = tl.where(x2 < 0.125, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1))
         y = tl.where(x == x, y, x)
     return y
+
+
+@triton.jit
+def descale(factors: Strided, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    return 1.0 if factors is None else tl.load(plane(factors, sequence.batch, head)).to(tl.float32)
 
 
 @triton.jit

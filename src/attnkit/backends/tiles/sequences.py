@@ -39,6 +39,10 @@ class Batch(NamedTuple):
     q_offsets: Any
     key_start: Any
     key_end: Any
+    appended: Any
+    """For a cache: the new keys, which `key_end` does not count yet."""
+    LATE_START: Any
+    """Whether a sequence's `key_start` may be more than 0."""
 
 
 class Sequence(NamedTuple):
@@ -86,13 +90,15 @@ def batch_of(problem: Problem) -> Batch:
         int(options.q_offset is None and inputs.q_offset is None),
         Long(options.q_offset or 0),
         *(broadcast(view, problem.batch_shape) for view in (inputs.q_offset, inputs.key_start, inputs.key_end)),
+        options.appended,
+        tl.constexpr(inputs.key_start is not None or None not in (options.appended, options.left)),
     )
 
 
 def bare_batch(problem: Problem) -> Batch:
     """For a pass that only needs to find the queries. Leaving out the rest saves compiling it for each option."""
-    unused = ("score_rows", "score_columns", "left", "right", "q_offsets", "key_start", "key_end")
-    return batch_of(problem)._replace(**dict.fromkeys(unused))
+    unused = ("score_rows", "score_columns", "left", "right", "q_offsets", "key_start", "key_end", "appended")
+    return batch_of(problem)._replace(**dict.fromkeys(unused), LATE_START=tl.constexpr(False))
 
 
 @triton.jit
@@ -126,6 +132,9 @@ def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
 
     key_start = _bound(batch.key_start, index, number * 0, keys)
     key_end = tl.where(real, _bound(batch.key_end, index, keys, keys), 0)
+    if batch.appended is not None:
+        keys = tl.minimum(key_end + batch.appended, keys)
+        key_end = keys
     if batch.score_columns is not None:
         key_end = tl.minimum(key_end, batch.score_columns)
 
@@ -134,6 +143,8 @@ def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         offset += tl.load(plane(batch.q_offsets, index, 0))
     behind = -queries if batch.left is None else clamp(offset - batch.left.to(tl.int64), -queries, keys)
     ahead = keys if batch.right is None else clamp(offset + batch.right.to(tl.int64), -queries, keys)
+    if batch.appended is not None and batch.left is not None:  # A cache may hold NaN before the window.
+        key_start = tl.maximum(key_start, behind)
     offset = clamp(offset, -(2**30), 2**30)
     return Sequence(number, index, real, query_begin, queries, key_begin, keys, key_start, key_end, offset, behind, ahead)
 

@@ -28,22 +28,28 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _power(x: tl.tensor, terms: Terms) -> tl.tensor:
+def power(x: tl.tensor, terms: Terms) -> tl.tensor:
     return tl.exp2(x if terms.FOLDED else x * LOG2E)
 
 
 @triton.jit
-def _in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
+def in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
     return s * (terms.factor * LOG2E) if terms.FOLDED else s
 
 
 @triton.jit
 def absorb(s: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, terms: Terms) -> tuple:
     """Takes in a tile of scores. Returns their weights, the factor by which earlier ones shrink, and the new state."""
-    new_max = tl.maximum(row_max, _in_powers(tl.max(s, 1), terms))
-    decay = _power(row_max - new_max, terms)
-    weights = _power(_in_powers(s, terms) - new_max[:, None], terms)
+    new_max = tl.maximum(row_max, in_powers(tl.max(s, 1), terms))
+    decay = power(row_max - new_max, terms)
+    weights = power(in_powers(s, terms) - new_max[:, None], terms)
     return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def row_shift(terms: Terms, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    at = query_origin(terms.shifts, sequence, head) + rows * terms.shifts.row
+    return tl.load(at, mask=rows < sequence.queries, other=0.0)
 
 
 @triton.jit
@@ -51,18 +57,20 @@ def conclude(
     row_max: tl.tensor, row_sum: tl.tensor, terms: Terms, results: Results, sequence: Sequence, head: tl.tensor, rows: tl.tensor
 ) -> tl.tensor:
     """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
-    gain = keep_scale(terms.dropout)
+    gain, live = keep_scale(terms.dropout), rows < sequence.queries
+    if terms.shifts is not None:
+        shift = row_shift(terms, sequence, head, rows) * (LOG2E if terms.FOLDED else 1.0)
+        row_max = tl.where(row_sum == 0, row_max, row_max + shift)
     if terms.sinks is not None:
         sink = tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32) * (LOG2E if terms.FOLDED else 1.0)
         sink = tl.where(sequence.real, sink, float("-inf"))
         new_max = tl.maximum(row_max, sink)
-        decay = _power(row_max - new_max, terms)
-        row_max, row_sum, gain = new_max, row_sum * decay + _power(sink - new_max, terms), gain * decay
+        decay = power(row_max - new_max, terms)
+        row_max, row_sum, gain = new_max, row_sum * decay + power(sink - new_max, terms), gain * decay
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
     log_sum = tl.log2(row_sum)
     lse = (row_max + log_sum) * LN2 if terms.FOLDED else row_max + log_sum * LN2
-    live = rows < sequence.queries
     at = query_origin(results.lse, sequence, head) + rows * results.lse.row
     tl.store(at, tl.where(empty, float("-inf"), lse), mask=live)
     if results.lse_rest is not None:
@@ -80,7 +88,7 @@ def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
 @triton.jit
 def replay(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
     """The probabilities. `rest` is `lse_rest` in powers of 2."""
-    return tl.exp2(_in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
+    return tl.exp2(in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
 
 
 @triton.jit

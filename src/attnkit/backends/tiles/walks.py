@@ -6,20 +6,29 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.tiles.sequences import Sequence, clamp
-from attnkit.backends.tiles.strided import Strided, plane
+from attnkit.backends.tiles.strided import Strided, by_row, plane
+from attnkit.problem import Problem
+from attnkit.view import View
 
 
-class KeyList(NamedTuple):
-    """The key tiles that a key-padding mask leaves alive, for each batch entry and head."""
+class TileList(NamedTuple):
+    """For each head, and each block on one side of the scores (an *owner*), the live blocks on the other side.
 
-    tiles: Any
-    """Rising. Each entry is twice the tile's number, plus 1 if the mask changes any of its scores."""
-    ranks: Any
-    """ranks[t] counts the entries before tile t."""
+    An owner's row holds `blocks` + 1 ranks, where rank b counts the entries before block b, and then the entries.
+    Those rise. Each is 4 times a block's number, plus two flags whose meaning is up to whoever made the list.
+    """
+
+    rows: Any
+    owners: Any
+    blocks: Any
+    OWNER: Any
+    """The positions in an owner. 0 if one row serves all."""
+    BLOCK: Any
+    """The positions in a listed block: one or more of a kernel's tiles."""
 
 
 class Walk(NamedTuple):
-    """Steps `first` up to `last`. Only those outside `clear_first` up to `clear_last` touch the edge of what is visible."""
+    """Steps `first` up to `last`. Only those outside `clear_first` up to `clear_last` touch the edge of what is seen."""
 
     first: Any
     clear_first: Any
@@ -27,96 +36,114 @@ class Walk(NamedTuple):
     last: Any
 
 
+def tile_list(problem: Problem, view: View, owner: int, block: int) -> TileList:
+    rows = by_row(view, problem.batch_shape)
+    return TileList(rows, view.shape[-2], view.shape[-1] // 2, tl.constexpr(owner), tl.constexpr(block))
+
+
 @triton.jit
-def _walk(low: tl.tensor, clear_low: tl.tensor, clear_high: tl.tensor, high: tl.tensor, BLOCK: tl.constexpr) -> Walk:
-    """From positions to tiles."""
-    seen = low < high
-    first = tl.where(seen, low // BLOCK, 0)
-    last = tl.where(seen, (high + BLOCK - 1) // BLOCK, 0)
-    clear_first = clamp((clear_low + BLOCK - 1) // BLOCK, first, last)
-    return Walk(first, clear_first, clamp(clear_high // BLOCK, clear_first, last), last)
+def list_row(rows: Strided, sequence: Sequence, head: tl.tensor, owner: tl.tensor, owners: tl.tensor) -> tl.tensor:
+    """A packed sequence that is longer than it was said to be reads the last row, and no foreign memory."""
+    return plane(rows, sequence.batch, head) + tl.minimum(owner, owners - 1) * rows.row
+
+
+@triton.jit
+def _ranks(listed: TileList, sequence: Sequence, head: tl.tensor, position: tl.tensor) -> tl.tensor:
+    if listed.OWNER == 0:
+        ranks = plane(listed.rows, sequence.batch, head)
+    else:
+        ranks = list_row(listed.rows, sequence, head, position // listed.OWNER, listed.owners)
+    return ranks
+
+
+@triton.jit
+def step_of(
+    listed: TileList, sequence: Sequence, head: tl.tensor, position: tl.tensor, tile: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """How many steps the owner of `position` takes before it gets to a tile."""
+    step = tile
+    if listed is not None:
+        ranks = _ranks(listed, sequence, head, position)
+        PARTS: tl.constexpr = listed.BLOCK // TILE
+        rank = tl.load(ranks + tl.minimum(tile // PARTS, listed.blocks))
+        step = rank * PARTS
+        if PARTS > 1:
+            step += tile % PARTS * (tl.load(ranks + tl.minimum(tile // PARTS + 1, listed.blocks)) - rank)
+    return step
+
+
+@triton.jit
+def tile_of(
+    listed: TileList, sequence: Sequence, head: tl.tensor, position: tl.tensor, step: tl.tensor, TILE: tl.constexpr
+) -> tuple:
+    """The inverse: the tile that a step visits, and its flags."""
+    tile, flags = step, 3
+    if listed is not None:
+        PARTS: tl.constexpr = listed.BLOCK // TILE
+        entry = tl.load(_ranks(listed, sequence, head, position) + listed.blocks + 1 + step // PARTS)
+        tile, flags = (entry >> 2) * PARTS + step % PARTS, entry & 3
+    return tile, flags
+
+
+@triton.jit
+def _walk(
+    bounds: tl.tuple, listed: TileList, sequence: Sequence, head: tl.tensor, position: tl.tensor, TILE: tl.constexpr
+) -> Walk:
+    """From a walk's four bounds as positions, to tiles, to steps."""
+    low, clear_low, clear_high, high = bounds
+    first = tl.where(low < high, low // TILE, 0)
+    last = tl.where(low < high, (high + TILE - 1) // TILE, 0)
+    clear_first = clamp((clear_low + TILE - 1) // TILE, first, last)
+    clear_last = clamp(clear_high // TILE, clear_first, last)
+    return Walk(
+        step_of(listed, sequence, head, position, first, TILE),
+        step_of(listed, sequence, head, position, clear_first, TILE),
+        step_of(listed, sequence, head, position, clear_last, TILE),
+        step_of(listed, sequence, head, position, last, TILE),
+    )
 
 
 @triton.jit
 def key_walk(
-    sequence: Sequence, listed: KeyList, head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    listed: TileList, sequence: Sequence, head: tl.tensor, row: tl.tensor, rows: tl.tensor, TILE: tl.constexpr
 ) -> Walk:
-    """The key tiles that any of ROWS queries from `row` can see."""
-    final = tl.minimum(row + ROWS, sequence.queries) - 1
-    walk = _walk(
+    """The key tiles that any of `rows` queries from `row` can see."""
+    final = tl.minimum(row + rows, sequence.queries) - 1
+    bounds = (
         tl.maximum(sequence.key_start, row + sequence.behind),
         tl.maximum(sequence.key_start, final + sequence.behind),
         tl.minimum(sequence.key_end, row + sequence.ahead + 1),
         tl.where(row <= final, tl.minimum(sequence.key_end, final + sequence.ahead + 1), 0),
-        BLOCK,
     )
-    if listed is not None:
-        ranks = plane(listed.ranks, sequence.batch, head)
-        walk = Walk(
-            tl.load(ranks + walk.first),
-            tl.load(ranks + walk.clear_first),
-            tl.load(ranks + walk.clear_last),
-            tl.load(ranks + walk.last),
-        )
-    return walk
+    return _walk(bounds, listed, sequence, head, row, TILE)
 
 
 @triton.jit
-def key_tile(sequence: Sequence, listed: KeyList, head: tl.tensor, step: tl.tensor) -> tuple:
-    """The tile that a step of a key walk visits, and whether the listing mask changes any of its scores."""
-    if listed is None:
-        entry = 2 * step
-    else:
-        entry = tl.load(plane(listed.tiles, sequence.batch, head) + step)
-    return entry >> 1, (entry & 1) != 0
+def query_walk(
+    alive: TileList,
+    listed: TileList,
+    sequence: Sequence,
+    head: tl.tensor,
+    key: tl.tensor,
+    KEYS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> Walk:
+    """The query tiles that can see any of KEYS keys from `key`: exactly those whose key walk comes here.
 
-
-@triton.jit
-def _rank(ranks: Strided, sequence: Sequence, head: tl.tensor, tile: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return tl.load(plane(ranks, sequence.batch, head) + tile, mask=exists, other=0)
-
-
-@triton.jit
-def key_step(sequence: Sequence, listed: KeyList, head: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """The inverse of `key_tile`: the step that visits a tile, and whether any does."""
-    alive = tile * BLOCK < sequence.key_end
-    step = tile
-    if listed is not None:
-        step = _rank(listed.ranks, sequence, head, tile, alive)
-        alive = _rank(listed.ranks, sequence, head, tile + 1, alive) > step
-    return step, alive
-
-
-@triton.jit
-def query_walk(sequence: Sequence, alive: tl.tensor, key: tl.tensor, KEYS: tl.constexpr, BLOCK: tl.constexpr) -> Walk:
-    """The query tiles that can see any of KEYS keys from `key`: exactly those whose key walk comes here."""
+    `alive` is a list of keys that all queries share, and `listed` a list of queries.
+    """
     start, stop = tl.maximum(key, sequence.key_start), tl.minimum(key + KEYS, sequence.key_end)
-    return _walk(
+    tile = key // KEYS
+    seen = step_of(alive, sequence, head, 0, tile + 1, KEYS) > step_of(alive, sequence, head, 0, tile, KEYS)
+    bounds = (
         tl.maximum(start - sequence.ahead, 0),
         tl.maximum(stop - 1 - sequence.ahead, 0),
         tl.where(stop - start == KEYS, tl.minimum(sequence.queries, start - sequence.behind + 1), 0),
-        tl.where(alive & (start < stop), tl.minimum(sequence.queries, stop - sequence.behind), 0),
-        BLOCK,
+        tl.where(seen & (start < stop), tl.minimum(sequence.queries, stop - sequence.behind), 0),
     )
+    return _walk(bounds, listed, sequence, head, key, TILE)
 
 
 @triton.jit
 def at_edge(walk: Walk, step: tl.tensor) -> tl.tensor:
     return (step < walk.clear_first) | (step >= walk.clear_last)
-
-
-@triton.jit
-def part_length(walk: Walk, EDGE: tl.constexpr) -> tl.tensor:
-    """A walk in two parts, for a kernel that gives each its own loop: the steps at the edges, or those between."""
-    clear = walk.clear_last - walk.clear_first
-    return walk.last - walk.first - clear if EDGE else clear
-
-
-@triton.jit
-def part_step(walk: Walk, index: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    if EDGE:
-        step = walk.first + index
-        step += tl.where(step < walk.clear_first, 0, walk.clear_last - walk.clear_first)
-    else:
-        step = walk.clear_first + index
-    return step

@@ -3,14 +3,15 @@
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from attnkit.backends.passes.append import append
 from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.triton.tuning import choose_tiles, short_plan
 from attnkit.machine import Machine
 from attnkit.problem import Problem
 
-__all__ = ["backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+__all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -24,11 +25,16 @@ def unavailable(machine: Machine) -> str | None:
 def declines(problem: Problem) -> str | None:
     if torch.float64 in (problem.dtype, problem.out_dtype):
         return "it does not compute in float64"
-    if problem.dtype == torch.bfloat16 and not problem.machine.is_gpu:
+    if problem.inputs.q.dtype == torch.bfloat16 and not problem.machine.is_gpu:
         return "Triton's interpreter multiplies bfloat16 wrongly"
     return None
 
 
 def describe(problem: Problem) -> str:
     tiles = {kernel: choose_tiles(problem, kernel) for kernel in ("forward", "dq", "dkdv")}
-    return "\n".join(f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items())
+    if short := short_plan(problem):
+        tiles["forward"] = short.tiles
+    lines = [f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items()]
+    if short:
+        lines[0] += f", {short.heads} heads packed, keys split in {short.splits}"
+    return "\n".join(lines)

@@ -2,29 +2,45 @@
 
 Both rebuild the probabilities, so together they take seven matrix products where five would do. In return every
 gradient has a single owner: there are no atomics and no fp32 copy of dq, and the result is always repeatable.
+
+A pattern of lists cannot be turned round to give each key its queries. There the first kernel does it all, and adds
+to dk and dv by atomics. To be repeatable, it gives each head to one program.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnkit.backends.launch import launch
-from attnkit.backends.passes.key_list import list_keys
+from attnkit.backends.passes.long_first import long_first
+from attnkit.backends.passes.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.passes.row_stats import RowStats, load_stats, prepare_rows, stats_origin
 from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down
 from attnkit.backends.tiles.schedule import Schedule, key_work, query_work, schedule_of
 from attnkit.backends.tiles.scores import Terms, alibi_slope, scores_of, terms_of, through_cap, through_mask
-from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
+from attnkit.backends.tiles.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import replay, score_gradient
 from attnkit.backends.tiles.strided import Strided, store_rows
-from attnkit.backends.tiles.walks import KeyList, key_step, key_tile, key_walk, part_length, part_step, query_walk
+from attnkit.backends.tiles.walks import TileList, key_walk, query_walk, tile_of
+from attnkit.backends.triton.visits import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of, walk_length, walk_step
 from attnkit.backends.triton.bias_gradient import bias_gradient
-from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of, tiled
+from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_keys, load_tile, operands_of, tiled
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.view import View
+
+
+class Sums(NamedTuple):
+    """dk and dv in fp32, for a pattern of lists."""
+
+    dk: Any
+    dv: Any
+    IN_TURN: Any
+    """A program takes all the tiles of one query head, and has sums of its own."""
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
@@ -32,55 +48,121 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
 
-    schedule = schedule_of(problem, problem.heads, problem.queries, by_query.owned, at_once=2)
-    config = config_of(problem, by_query.owned, by_query.streamed)
-    arguments = (*shared, list_keys(plan, problem, by_query.streamed), schedule, config, tiled(problem, gradients.dq))
-    launch(plan, problem.machine, portable_dq, schedule.total, *arguments, **launch_options(by_query))
-
-    splits = head_splits(problem, by_key.owned)
-    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, by_key.owned, at_once=2)
-    config = config_of(problem, by_key.streamed, by_key.owned)
-    with key_gradient_parts(plan, gradients, splits) as parts:
-        arguments = (*shared, list_keys(plan, problem, by_key.owned), schedule, config)
-        results = (tiled(problem, view) for view in parts)
-        launch(plan, problem.machine, portable_dkdv, schedule.total, *arguments, *results, **launch_options(by_key))
-
+    _query_gradient(plan, problem, shared, gradients)
+    if problem.inputs.run_count is None:
+        _key_gradients(plan, problem, shared, gradients)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, saved.dout, stats, gradients.dbias)
 
 
+def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
+    tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
+    schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
+    in_turn = inputs.run_count is not None and problem.options.deterministic
+    if in_turn:
+        schedule = schedule._replace(section=1, shortfall=0)
+    else:
+        lengths = inputs.by_query or inputs.run_count
+        schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
+    keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem))
+    arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed), tiled(problem, gradients.dq))
+    programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
+    if inputs.run_count is None:
+        launch(plan, problem.machine, portable_dq, programs, *arguments, None, **options)
+        return
+    with key_gradient_parts(plan, gradients, problem.group if in_turn else 1, summed=True) as parts:
+        sums = Sums(*(tiled(problem, view) for view in parts), tl.constexpr(in_turn))
+        launch(plan, problem.machine, portable_dq, programs, *arguments, sums, **options)
+
+
+def _key_gradients(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
+    tiles = choose_tiles(problem, "dkdv")
+    splits = head_splits(problem, tiles.owned)
+    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.owned, at_once=2)
+    schedule = long_first(plan, problem, schedule, problem.inputs.by_key, tiles.owned, problem.options.block_k, True)
+    lists = (list_padding(plan, problem, tiles.owned), list_queries(problem))
+    with key_gradient_parts(plan, gradients, splits) as parts:
+        arguments = (*shared, *lists, schedule, config_of(problem, tiles.streamed, tiles.owned))
+        results = (tiled(problem, view) for view in parts)
+        launch(plan, problem.machine, portable_dkdv, schedule.total, *arguments, *results, **launch_options(tiles))
+
+
 @triton.jit
 def portable_dq(
-    x: Operands, stats: RowStats, batch: Batch, terms: Terms, listed: KeyList, schedule: Schedule, config: Config, result: Strided
+    x: Operands,
+    stats: RowStats,
+    batch: Batch,
+    terms: Terms,
+    listed: TileList,
+    sparse: Sparse,
+    schedule: Schedule,
+    config: Config,
+    result: Strided,
+    sums: Sums,
 ) -> None:
-    work = query_work(schedule, batch, tl.program_id(0), config.QUERIES)
-    sequence, head, row = open_sequence(batch, work.sequence), work.head, work.tile * config.QUERIES
-    if row >= sequence.queries:
-        return
-    rows = row + tl.arange(0, config.QUERIES)[:, None]
+    tiles = schedule.tiles if sums is not None and sums.IN_TURN else 1
+    for turn in range(tiles):
+        work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, config.QUERIES)
+        sequence, row = open_sequence(batch, work.sequence), work.tile * config.QUERIES
+        if row < sequence.queries:
+            _query_tile(x, stats, batch, terms, listed, sparse, config, result, sums, sequence, work.head, row)
+
+
+@triton.jit
+def _query_tile(
+    x: Operands,
+    stats: RowStats,
+    batch: Batch,
+    terms: Terms,
+    listed: TileList,
+    sparse: Sparse,
+    config: Config,
+    result: Strided,
+    sums: Sums,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+) -> None:
+    rows, kv_head = row + tl.arange(0, config.QUERIES)[:, None], head // batch.group
     q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
-    dout = load_tile(x.dout, query_origin(x.dout, sequence, head), row, 0, sequence.queries, config.QUERIES, config.DV, True).to(q.dtype)
+    douts = query_origin(x.dout, sequence, head)
+    dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, True).to(q.dtype)
     shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, head) + rows)
-    keys, values = key_origin(x.k, sequence, head // batch.group), key_origin(x.v, sequence, head // batch.group)
     slope, stream = alibi_slope(terms, sequence, head), open_stream(terms.dropout, sequence, head)
-    walk = key_walk(sequence, listed, head, row, config.QUERIES, config.KEYS)
+    walk = key_walk(listed, sequence, head, row, config.QUERIES, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
-    for EDGE in tl.static_range(2):
-        for index in range(part_length(walk, EDGE)):
-            key = key_tile(sequence, listed, head, part_step(walk, index, EDGE))[0] * config.KEYS
-            place = Place(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
-            k = load_tile(x.k, keys, key, sequence.key_start, sequence.key_end, config.KEYS, config.D, EDGE)
-            v = load_tile(x.v, values, key, sequence.key_start, sequence.key_end, config.KEYS, config.DV, EDGE)
+    for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
+        for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
+            key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            place = Place(down(row, tl.arange(0, config.QUERIES)), key_axis(key, offsets, PART))
+            k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
+            v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
             dp = tl.dot(dout, v.T, input_precision=config.PRECISION)
-            s, tanh, mask = scores_of(products, batch, terms, sequence, head, place, slope, EDGE)
-            ds = score_gradient(replay(s, shift, rest, terms), dp, delta, terms, kept(terms.dropout, stream, place))
-            ds = through_cap(through_mask(ds, terms, mask), terms, tanh)
-            dq = tl.dot(ds.to(q.dtype), k, dq, input_precision=config.PRECISION)
+            s, tanh, mask = scores_of(products, batch, terms, sequence, head, place, slope, PART != CLEAR)
+            p, keep = replay(s, shift, rest, terms), kept(terms.dropout, stream, place)
+            ds = score_gradient(p, dp, delta, terms, keep)
+            ds = through_cap(through_mask(ds, terms, mask), terms, tanh).to(q.dtype)
+            dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
+            if sums is not None:
+                own = head if sums.IN_TURN else kv_head
+                dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
+                dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
+                _add(sums.dk, sequence, own, key + offsets[:, None], dk * terms.scale)
+                _add(sums.dv, sequence, own, key + offsets[:, None], dv * keep_scale(terms.dropout))
+                if sums.IN_TURN:
+                    tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
     columns = tl.arange(0, config.D)[None, :]
     store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq * terms.scale)
+
+
+@triton.jit
+def _add(total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor) -> None:
+    columns = tl.arange(0, tile.shape[1])[None, :]
+    live = (keys >= sequence.key_start) & (keys < sequence.key_end) & (columns < total.width)
+    tl.atomic_add(key_origin(total, sequence, head) + keys * total.row + columns, tile, mask=live, sem="relaxed")
 
 
 @triton.jit
@@ -89,7 +171,8 @@ def portable_dkdv(
     stats: RowStats,
     batch: Batch,
     terms: Terms,
-    listed: KeyList,
+    alive: TileList,
+    listed: TileList,
     schedule: Schedule,
     config: Config,
     dk_result: Strided,
@@ -111,11 +194,11 @@ def portable_dkdv(
         queries, douts = query_origin(x.q, sequence, head), query_origin(x.dout, sequence, head)
         row_stats = stats_origin(stats, batch, sequence, head)
         slope, stream = alibi_slope(terms, sequence, head), open_stream(terms.dropout, sequence, head)
-        alive = key_step(sequence, listed, head, work.tile, config.KEYS)[1]
-        walk = query_walk(sequence, alive, key, config.KEYS, config.QUERIES)
-        for EDGE in tl.static_range(2):
-            for index in range(part_length(walk, EDGE)):
-                row = part_step(walk, index, EDGE) * config.QUERIES
+        walk = query_walk(alive, listed, sequence, head, key, config.KEYS, config.QUERIES)
+        for EDGE in tl.static_range(CLEAR, WHOLE):
+            for index in range(walk_length(walk, EDGE)):
+                tile = tile_of(listed, sequence, head, key, walk_step(walk, index, EDGE), config.QUERIES)[0]
+                row = tile * config.QUERIES
                 place = Place(across(row, tl.arange(0, config.QUERIES)), down(key, tl.arange(0, config.KEYS)))
                 q = load_tile(x.q, queries, row, 0, sequence.queries, config.QUERIES, config.D, EDGE)
                 dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, EDGE).to(q.dtype)

@@ -22,6 +22,7 @@ from attnkit.backends.tiles.strided import plane, unravel
 from attnkit.backends.tiles.walks import key_walk
 from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of
 from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.triton.visits import Sparse, repeated, sparse_of
 from attnkit.plan import Plan
 from attnkit.problem import Problem
 from attnkit.view import View, row_major
@@ -63,7 +64,7 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     splits = min(sharers.total, triton.cdiv(4 * problem.machine.processors, programs))
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
-    arguments = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), owners, sharers, result)
+    arguments = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem), owners, sharers, result)
     extent, config = problem.score_shape[-2:], config_of(problem, queries, keys)
     launch(plan, problem.machine, portable_dbias, programs * splits, *arguments, extent, config, **launch_options(tiles))
     if splits > 1:
@@ -83,7 +84,7 @@ def _share(index: tl.tensor, own: tl.tensor, extent: tl.tensor, BLOCK: tl.conste
 
 @triton.jit
 def portable_dbias(
-    x: Operands, stats: RowStats, batch: Batch, terms: Terms, owners: Lanes, sharers: Lanes, result: Result, extent: tl.tuple, config: Config
+    x: Operands, stats: RowStats, batch: Batch, terms: Terms, sparse: Sparse, owners: Lanes, sharers: Lanes, result: Result, extent: tl.tuple, config: Config
 ) -> None:
     first_key, last_key, index = _share(tl.program_id(0), result.columns, extent[1], config.KEYS)
     first_row, last_row, index = _share(index, result.rows, extent[0], config.QUERIES)
@@ -99,12 +100,12 @@ def portable_dbias(
             place = Place(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
             count = sharers.total
             if ALIKE:
-                walk = key_walk(model, None, 0, row, config.QUERIES, config.KEYS)
+                walk = key_walk(None, model, 0, row, config.QUERIES, config.KEYS)
                 count = tl.where((walk.first * config.KEYS <= key) & (key < walk.last * config.KEYS), count, 0)
             bias = _bias_tile(terms, own_lane // batch.heads, own_lane % batch.heads, place, extent)
             for sharer in range(index // owners.total, count, result.splits):
                 lane = own_lane + unravel(sharer, sharers.sizes, sharers.strides)
-                total += _score_gradient(x, stats, batch, terms, lane, row, key, place, bias, config)
+                total += _score_gradient(x, stats, batch, terms, sparse, lane, row, key, place, bias, config)
 
     at = index.to(tl.int64)
     inside = True
@@ -135,7 +136,7 @@ def _bias_tile(terms: Terms, batch: tl.tensor, head: tl.tensor, place: Place, ex
 
 @triton.jit
 def _score_gradient(
-    x: Operands, stats: RowStats, batch: Batch, terms: Terms, lane: tl.tensor, row: tl.tensor, key: tl.tensor, place: Place, bias: tl.tensor, config: Config
+    x: Operands, stats: RowStats, batch: Batch, terms: Terms, sparse: Sparse, lane: tl.tensor, row: tl.tensor, key: tl.tensor, place: Place, bias: tl.tensor, config: Config
 ) -> tl.tensor:
     sequence, head = open_sequence(batch, lane // batch.heads), lane % batch.heads
     kv_head, start, end = head // batch.group, sequence.key_start, sequence.key_end
@@ -155,6 +156,7 @@ def _score_gradient(
         mask = load_term(terms.mask, batch, sequence, head, place, True)
         s = masked(s, terms, mask)
     p = replay(only_visible(s, batch, sequence, place, end), shift, rest, terms)
+    p = repeated(p, sparse, sequence, head, row, place.key.at)
     ds = score_gradient(p, dp, delta, terms, kept(terms.dropout, open_stream(terms.dropout, sequence, head), place))
     if batch.query_edges is not None:
         ds = tl.where(place.query.at < sequence.queries, ds, 0.0)

@@ -4,61 +4,109 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.launch import launch
-from attnkit.backends.passes.key_list import list_keys
+from attnkit.backends.passes.long_first import long_first
+from attnkit.backends.passes.quantise import rounded
+from attnkit.backends.passes.tile_lists import list_keys
 from attnkit.backends.tiles.dropout import dropped, kept, open_stream
-from attnkit.backends.tiles.places import Place, across, down
+from attnkit.backends.tiles.pages import Pages, pages_of
+from attnkit.backends.tiles.places import Place, down, unsplit
 from attnkit.backends.tiles.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.tiles.scores import Terms, alibi_slope, scores_of, terms_of
-from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import LOWEST, Results, absorb, conclude
-from attnkit.backends.tiles.strided import by_row, store_rows
-from attnkit.backends.tiles.walks import KeyList, key_tile, key_walk, part_length, part_step
-from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of, tiled
-from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.tiles.sequences import Batch, batch_of, open_sequence, query_origin
+from attnkit.backends.tiles.softmax import LOWEST, Results, absorb
+from attnkit.backends.tiles.strided import by_row, load_rows
+from attnkit.backends.tiles.walks import TileList, key_walk
+from attnkit.backends.triton.operands import (
+    Config,
+    Operands,
+    config_of,
+    launch_options,
+    like_queries,
+    load_keys,
+    operands_of,
+    tiled,
+    widen_queries,
+)
+from attnkit.backends.triton.splits import Split, finish, merge_splits, open_split, share_of, store_part
+from attnkit.backends.triton.tuning import choose_tiles, short_plan
+from attnkit.backends.triton.visits import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of
 from attnkit.plan import Plan
 from attnkit.problem import Outputs, Problem
 from attnkit.view import View
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    tiles = choose_tiles(problem, "forward")
-    schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
+    problem = rounded(plan, problem)
     results = Results(tiled(problem, outputs.out), *(by_row(x, problem.batch_shape) for x in outputs[1:]))
-    listed = list_keys(plan, problem, tiles.streamed)
+    short, split, inputs = short_plan(problem), None, problem.inputs
+    tiles = short.tiles if short else choose_tiles(problem, "forward")
     config = config_of(problem, tiles.owned, tiles.streamed)
-    arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), listed, schedule, config)
-    launch(plan, problem.machine, portable_forward, schedule.total, *arguments, **launch_options(tiles))
+    if short:
+        schedule = schedule_of(problem, problem.heads // short.heads, problem.queries, tiles.owned // short.heads)
+        config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
+        split = open_split(plan, problem, short)
+    else:
+        schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
+        lengths = inputs.by_query or inputs.run_count
+        schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
+    keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem), pages_of(problem))
+    arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
+    programs = schedule.total * (short.splits if short else 1)
+    launch(plan, problem.machine, portable_forward, programs, *arguments, **launch_options(tiles))
+    if split and split.count > 1:
+        merge_splits(plan, problem, split, results)
 
 
 @triton.jit
 def portable_forward(
-    x: Operands, results: Results, batch: Batch, terms: Terms, listed: KeyList, schedule: Schedule, config: Config
+    x: Operands,
+    results: Results,
+    batch: Batch,
+    terms: Terms,
+    listed: TileList,
+    sparse: Sparse,
+    pages: Pages,
+    schedule: Schedule,
+    split: Split,
+    config: Config,
 ) -> None:
-    work = query_work(schedule, batch, tl.program_id(0), config.QUERIES)
-    sequence, head, row = open_sequence(batch, work.sequence), work.head, work.tile * config.QUERIES
+    slots = tl.arange(0, config.QUERIES)
+    span = config.QUERIES if split is None else config.QUERIES // split.heads
+    work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
+    sequence, row = open_sequence(batch, work.sequence), work.tile * span
     if row >= sequence.queries:
         return
-    q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
-    keys, values = key_origin(x.k, sequence, head // batch.group), key_origin(x.v, sequence, head // batch.group)
-    slope, stream = alibi_slope(terms, sequence, head), open_stream(terms.dropout, sequence, head)
-    walk = key_walk(sequence, listed, head, row, config.QUERIES, config.KEYS)
+    if split is None:
+        head, heads, own_heads, rows, queries = work.head, work.head, work.head, row + slots, down(row, slots)
+        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
+    else:  # The tile's rows go through several heads for each query, and the program takes a share of the keys.
+        head = work.head * split.heads
+        own_heads = head + slots % split.heads
+        rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
+        heads, queries = own_heads[:, None], unsplit(down(0, rows))
+        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
+        walk = share_of(walk, split, tl.program_id(0) // schedule.total)
+    kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
+    q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
+    q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
+    slope, stream = alibi_slope(terms, sequence, heads), open_stream(terms.dropout, sequence, heads)
 
     out = tl.zeros([config.QUERIES, config.DV], tl.float32)
     row_max = tl.full([config.QUERIES], LOWEST, tl.float32)
     row_sum = tl.zeros([config.QUERIES], tl.float32)
-    for EDGE in tl.static_range(2):
-        for index in range(part_length(walk, EDGE)):
-            key = key_tile(sequence, listed, head, part_step(walk, index, EDGE))[0] * config.KEYS
-            place = Place(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
-            k = load_tile(x.k, keys, key, sequence.key_start, sequence.key_end, config.KEYS, config.D, EDGE)
-            products = tl.dot(q, k.T, input_precision=config.PRECISION)
-            s = scores_of(products, batch, terms, sequence, head, place, slope, EDGE)[0]
+    for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
+        for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
+            key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            place = Place(queries, key_axis(key, offsets, PART))
+            k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
+            products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+            s = scores_of(products, batch, terms, sequence, heads, place, slope, PART != CLEAR)[0]
             weights, decay, row_max, row_sum = absorb(s, row_max, row_sum, terms)
             weights = dropped(weights, terms.dropout, kept(terms.dropout, stream, place)).to(q.dtype)
-            v = load_tile(x.v, values, key, sequence.key_start, sequence.key_end, config.KEYS, config.DV, EDGE)
-            out = tl.dot(weights, v, out * decay[:, None], input_precision=config.PRECISION)
+            v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
+            out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
-    rows = row + tl.arange(0, config.QUERIES)
-    out *= conclude(row_max, row_sum, terms, results, sequence, head, rows)[:, None]
-    origin, columns = query_origin(results.out, sequence, head), tl.arange(0, config.DV)[None, :]
-    store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out)
+    if split is not None and split.count > 1:
+        store_part(split, tl.program_id(0) // schedule.total, out, row_max, row_sum, sequence, own_heads, rows)
+    else:
+        finish(out, row_max, row_sum, terms, results, sequence, own_heads, kv_head, rows)

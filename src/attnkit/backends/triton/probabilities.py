@@ -5,14 +5,16 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.launch import launch
+from attnkit.backends.passes.quantise import rounded
 from attnkit.backends.tiles.dropout import kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down
 from attnkit.backends.tiles.scores import LOG2E, Terms, alibi_slope, scores_of, terms_of
 from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import replay, shift_of
+from attnkit.backends.tiles.softmax import replay, row_shift, shift_of
 from attnkit.backends.tiles.strided import Strided, by_row
-from attnkit.backends.triton.operands import Config, Operands, config_of, load_tile, operands_of
+from attnkit.backends.triton.operands import Config, Operands, config_of, like_queries, load_tile, operands_of, widen_queries
 from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.triton.visits import Sparse, repeated, sparse_of
 from attnkit.plan import Plan
 from attnkit.problem import Outputs, Problem
 from attnkit.view import View
@@ -20,18 +22,19 @@ from attnkit.view import View
 
 def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: View) -> None:
     assert probs.dtype == torch.float32
+    problem = rounded(plan, problem)
     tiles = choose_tiles(problem, "dbias")
     rows, columns = probs.shape[-2:]
     programs = problem.batch * problem.heads * triton.cdiv(rows, tiles.owned) * triton.cdiv(columns, tiles.streamed)
     lse, lse_rest = (by_row(view, problem.batch_shape) for view in outputs[1:])
-    arguments = (operands_of(problem), lse, lse_rest, batch_of(problem), terms_of(problem), probs, rows, columns)
+    arguments = (operands_of(problem), lse, lse_rest, batch_of(problem), terms_of(problem), sparse_of(problem), probs, rows, columns)
     config = config_of(problem, tiles.owned, tiles.streamed)
     launch(plan, problem.machine, portable_probabilities, programs, *arguments, config, num_warps=tiles.warps)
 
 
 @triton.jit
 def portable_probabilities(
-    x: Operands, lse: Strided, lse_rest: Strided, batch: Batch, terms: Terms, probs: tl.tensor, rows: tl.tensor, columns: tl.tensor, config: Config
+    x: Operands, lse: Strided, lse_rest: Strided, batch: Batch, terms: Terms, sparse: Sparse, probs: tl.tensor, rows: tl.tensor, columns: tl.tensor, config: Config
 ) -> None:
     row_tiles, key_tiles = tl.cdiv(rows, config.QUERIES), tl.cdiv(columns, config.KEYS)
     key = tl.program_id(0) % key_tiles * config.KEYS
@@ -44,15 +47,19 @@ def portable_probabilities(
     q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
     keys = key_origin(x.k, sequence, head // batch.group)
     k = load_tile(x.k, keys, key, sequence.key_start, sequence.key_end, config.KEYS, config.D, True)
-    products = tl.dot(q, k.T, input_precision=config.PRECISION)
+    q, gain = widen_queries(q, x, terms, sequence, head, head // batch.group, config)
+    products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
     s = scores_of(products, batch, terms, sequence, head, place, alibi_slope(terms, sequence, head), True)[0]
-    shift = shift_of(tl.load(query_origin(lse, sequence, head) + place.query.at * lse.row, mask=live, other=0.0), terms)
+    own_lse = tl.load(query_origin(lse, sequence, head) + place.query.at * lse.row, mask=live, other=0.0)
+    if terms.shifts is not None:
+        own_lse -= row_shift(terms, sequence, head, place.query.at)
     rest = 0.0
     if lse_rest is not None:
         rest = tl.load(query_origin(lse_rest, sequence, head) + place.query.at * lse_rest.row, mask=live, other=0.0)
-    p = replay(s, shift, rest * LOG2E, terms)
+    times = repeated(tl.full(place.key.at.shape, 1.0, tl.float32), sparse, sequence, head, row, place.key.at)
+    p, listed = replay(s, shift_of(own_lse, terms), rest * LOG2E, terms) * times, times > 0
     if terms.dropout is not None:
         p = tl.where(kept(terms.dropout, open_stream(terms.dropout, sequence, head), place), p, p * -1.0)
-    p = tl.where(live & (s != float("-inf")), p, 0.0)
+    p = tl.where(live & (s != float("-inf")) & listed, p, 0.0)
     at = (lane.to(tl.int64) * rows + place.query.at) * columns + place.key.at
     tl.store(probs + at, p, mask=(place.query.at < rows) & (place.key.at < columns))

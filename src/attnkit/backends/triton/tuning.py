@@ -32,12 +32,27 @@ ANY_GPU: Table = {
 TABLES: dict[int | str, Table] = {
     90: ANY_GPU
     | {
-        128: {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dkdv": Tiles(64, 64, 4, 3)},
-        256: {"forward": Tiles(128, 128, 8, 3), "dq": Tiles(128, 64, 8, 3), "dkdv": Tiles(64, 64, 4, 2)},
+        128: {"forward": Tiles(64, 64, 4, 3), "dq": Tiles(64, 64, 4, 3), "dkdv": Tiles(64, 64, 4, 3)},
+        256: {"forward": Tiles(64, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkdv": Tiles(64, 32, 4, 3)},
         512: {"forward": Tiles(128, 64, 8, 2), "dq": Tiles(128, 32, 8, 2), "dkdv": Tiles(64, 32, 8, 2)},
     },
 }
 INTERPRETED = Tiles(64, 32, 4, 1)
+
+FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 128, 4, 3)}
+"""For decoding, where the loads are all that counts."""
+SHORT = {"slots": 2, "waves": 4, "long": 2048, "least": 1}
+
+
+class Short(NamedTuple):
+    """How the forward runs a call that has few queries."""
+
+    tiles: Tiles
+    heads: int
+    """Of one key head, packed into a tile."""
+    splits: int
+    least: int
+    """Steps in a split."""
 
 
 def tile_width(size: int) -> int:
@@ -47,9 +62,7 @@ def tile_width(size: int) -> int:
 def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if not problem.machine.is_gpu:
         return INTERPRETED
-    row_bytes = tile_width(max(problem.dim, problem.v_dim)) * problem.dtype.itemsize
-    if problem.dtype.itemsize == 4:
-        row_bytes = max(row_bytes, 512)  # An fp32 product takes its operands in two parts, and so twice the registers.
+    row_bytes = _row_bytes(problem)
     table = TABLES.get(problem.machine.arch, ANY_GPU)
     row = table[min(size for size in table if size >= row_bytes)]
     if kernel == "dbias":  # It streams both sides, and holds three tiles of scores.
@@ -58,6 +71,59 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     tiles = row[kernel]
     if _term_bytes(problem) or problem.options.dropout_p:
         tiles = tiles._replace(streamed=min(tiles.streamed, 64))
+    if problem.sparse:
+        sides = (problem.options.block_q, problem.options.block_k)[:: -1 if kernel == "dkdv" else 1]
+        warps = tiles.warps if tiles.owned <= sides[0] else 4
+        tiles = Tiles(min(tiles.owned, sides[0]), min(tiles.streamed, sides[1]), warps, tiles.stages)
+    return _fitted(problem, kernel, tiles)
+
+
+def is_short(problem: Problem) -> bool:
+    """Whether tiles of one head's queries would be mostly empty, or too few to fill the GPU."""
+    if problem.sparse or problem.options.num_splits:
+        return not problem.sparse
+    queries, keys = (problem.queries, problem.keys) if not problem.packed else _mean_lengths(problem)
+    tiles = problem.batch * problem.heads * triton.cdiv(queries, 128)
+    few = queries <= (16 if problem.packed else 64) and keys >= 2 * queries
+    return few or (2 * tiles <= problem.machine.processors and keys >= 512)
+
+
+def _mean_lengths(problem: Problem) -> tuple[int, int]:
+    keys = problem.keys if problem.indirect else triton.cdiv(problem.keys, problem.batch)
+    return triton.cdiv(problem.queries, problem.batch), keys
+
+
+def short_plan(problem: Problem) -> Short | None:
+    if not is_short(problem):
+        return None
+    queries, keys = _mean_lengths(problem) if problem.packed else (problem.queries, problem.keys)
+    inputs, tiles = problem.inputs, choose_tiles(problem, "forward")
+    group = 1 if inputs.mask and inputs.mask.step(-3) else problem.group  # A list of keys is for one head.
+    if queries * group <= 16 and problem.machine.is_gpu:
+        few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]
+        narrow = _row_bytes(problem) <= 256
+        tiles = _fitted(problem, "forward", few if narrow else few._replace(streamed=min(tiles.streamed, 32)))
+    heads = max(count for count in range(1, min(group, tiles.owned) + 1) if group % count == 0)
+    if problem.options.num_splits:
+        return Short(tiles, heads, problem.options.num_splits, 1)
+
+    if problem.options.left is not None:
+        keys = min(keys, problem.options.left + queries + (problem.options.right or 0))
+    programs = problem.batch * problem.heads // heads * triton.cdiv(queries, tiles.owned // heads)
+    slots = SHORT["slots"] * problem.machine.processors
+    splits = min(slots // programs, triton.cdiv(keys, tiles.streamed * SHORT["least"]))
+    if inputs.key_end is not None or problem.packed:  # Lengths may differ, and smaller parts even that out.
+        splits = max(splits, min(keys // SHORT["long"], triton.cdiv(SHORT["waves"] * slots, programs)))
+    return Short(tiles, heads, max(1, min(splits, 256)), SHORT["least"])
+
+
+def _row_bytes(problem: Problem) -> int:
+    size = tile_width(max(problem.dim, problem.v_dim)) * problem.dtype.itemsize
+    # An fp32 product takes its operands in two parts, and so twice the registers.
+    return max(size, 512) if problem.dtype.itemsize == 4 else size
+
+
+def _fitted(problem: Problem, kernel: str, tiles: Tiles) -> Tiles:
     while _shared_memory(problem, kernel, tiles) > problem.machine.shared_memory and (smaller := _shrink(tiles)):
         tiles = smaller
     return tiles
@@ -77,7 +143,11 @@ def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
     step = tiles.streamed * (dim + v_dim + _term_bytes(problem) * tiles.owned + 16)
     if kernel == "dbias":
         owned, step = 0, step + owned
-    return owned + step * (tiles.stages + 2 * (parts - 1))
+    if kernel == "dq" and problem.inputs.run_count:  # p, ds and a sum are transposed on their way.
+        owned += tiles.streamed * (2 * tiles.owned * problem.dtype.itemsize * parts + 2 * max(dim, v_dim))
+    # Through a table, half of the stages go to loading the table.
+    buffers = tiles.stages // 2 + 1 if problem.inputs.block_table else tiles.stages
+    return owned + step * (buffers + 2 * (parts - 1))
 
 
 def _shrink(tiles: Tiles) -> Tiles | None:

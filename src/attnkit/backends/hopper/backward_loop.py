@@ -1,0 +1,376 @@
+"""What a warpgroup of the Hopper backward does with its 64 keys. `_step` is the main loop's body.
+
+dk and dv stay in registers. The scores are transposed, keys down and queries across, so that p and ds are operands of
+the products for dv and dk just as the registers hold them. dq takes ds from shared memory.
+
+Up to a head size of 128 each warpgroup has keys of its own, and they swap their ds. Beyond that dk and dv would not
+fit, so both take the same keys, and each sums half of the columns.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from attnkit.backends.hopper.board import NO_MORE, read
+from attnkit.backends.hopper.channels import Channel, receive, release, reserve, send, slot, stage_of
+from attnkit.backends.hopper.products import finished, result_layout, scaled, start_scores, start_sums, zeros
+from attnkit.backends.hopper.query_gradient import LINE, add_piece, in_register_order
+from attnkit.backends.hopper.staged_terms import skip_term, take_term
+from attnkit.backends.hopper.transfers import key_extent
+from attnkit.backends.hopper.versions import barrier, reinterpret
+from attnkit.backends.passes.row_stats import DELTA, REST, SHIFT, stats_tile
+from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
+from attnkit.backends.tiles.places import Place, across, down, unsplit
+from attnkit.backends.tiles.schedule import Work
+from attnkit.backends.tiles.scores import (
+    alibi_slope,
+    capped,
+    masked,
+    only_visible,
+    through_cap,
+    through_mask,
+    with_terms,
+)
+from attnkit.backends.tiles.sequences import Sequence, key_origin, open_sequence
+from attnkit.backends.tiles.softmax import replay, score_gradient
+from attnkit.backends.tiles.strided import store_rows
+from attnkit.backends.tiles.walks import Walk, at_edge, key_walk, query_walk, step_of, tile_of
+
+SCORES = gl.constexpr(result_layout(64))
+
+
+class Call(NamedTuple):
+    batch: Any
+    terms: Any
+    alive: Any
+    """The key tiles that a padding mask leaves."""
+    listed: Any
+    """A pattern's queries for each key tile."""
+    by_query: Any
+    """Either of them as the forward walks it, which gives the order of a repeatable sum."""
+    stats: Any
+    sums: Any
+    pieces: Any
+    heads: Any
+    """The query heads that one tile of work covers."""
+    results: Any
+    """dk and dv, or None where TMA stores them."""
+    k_spans: Any
+    v_spans: Any
+    owned: Any
+    """For each warpgroup, its spans of dk and of dv."""
+    KEYS: Any
+    STAGES: Any
+    D: Any
+    PAIRED: Any
+    """Each warpgroup's keys are a block of the pattern, and a step's flags say which of them it keeps."""
+
+
+class Shared(NamedTuple):
+    board: Any
+    keys: Any
+    """One message: k for each 64 keys, then v for each."""
+    queries: Any
+    """q, under whose barriers `dout` and `stats` travel too."""
+    dout: Any
+    stats: Any
+    ds: Any
+    outbox: Any
+    """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
+    bias: Any
+    mask: Any
+
+
+class Keys(NamedTuple):
+    """What a warpgroup knows about its 64 keys and the query head at hand."""
+
+    sequence: Any
+    head: Any
+    start: Any
+    stop: Any
+    slope: Any
+    stream: Any
+
+
+@gluon.jit
+def own_keys(call: Call, sequence: Sequence, work: Work, GROUP: gl.constexpr) -> tuple:
+    """Where a warpgroup's keys start and stop, and where its rows of dk and dv end."""
+    tile = 2 * work.tile + GROUP if call.KEYS == 128 else work.tile
+    start, stop = key_extent(sequence, tile, 64, call.batch.LATE_START)
+    return start, stop, gl.minimum(tile * 64 + 64, sequence.keys)
+
+
+@gluon.jit
+def walk_of(call: Call, sequence: Sequence, work: Work, head: gl.tensor) -> Walk:
+    """Every warp goes through the same steps: each head in turn, and its queries from the last to the first."""
+    return query_walk(call.alive, call.listed, sequence, head, work.tile * call.KEYS, call.KEYS, 64)
+
+
+@gluon.jit
+def query_tile(call: Call, sequence: Sequence, work: Work, head: gl.tensor, step: gl.tensor) -> tuple:
+    return tile_of(call.listed, sequence, head, work.tile * call.KEYS, step, 64)
+
+
+@gluon.jit
+def piece_turn(call: Call, sequence: Sequence, work: Work, head: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """How many key tiles add to this tile of dq before ours."""
+    turn = 1
+    if call.pieces.turns is not None:
+        first = key_walk(call.by_query, sequence, head, tile * 64, 64, call.KEYS).first
+        turn = step_of(call.by_query, sequence, head, tile * 64, work.tile, call.KEYS) - first
+    return turn
+
+
+@gluon.jit
+def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
+    items, count, sent = 0, 0, gl.to_tensor(GROUP)
+    work = read(shared.board, items)
+    while work.tile != NO_MORE:
+        sequence = open_sequence(call.batch, work.sequence)
+        start, stop, _ = own_keys(call, sequence, work, GROUP)
+        dk, dv = zeros(call.owned[GROUP][0]), zeros(call.owned[GROUP][1])
+        receive(shared.keys, items)
+        held = ()
+        if call.D <= 64:  # There are registers to spare, and shared memory's bandwidth is short.
+            for which in gl.static_range(2):
+                held += (shared.keys.slots.index(2 * which + GROUP).load(gl.DotOperandLayout(0, SCORES, 2)),)
+        for head in range(work.head * call.heads, (work.head + 1) * call.heads):
+            walk = walk_of(call, sequence, work, head)
+            slope, stream = alibi_slope(call.terms, sequence, head), open_stream(call.terms.dropout, sequence, head)
+            keys = Keys(sequence, head, start, stop, slope, stream)
+            for index in range(walk.last - walk.first):
+                tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
+                if not call.PAIRED or (flags & (1 << GROUP)) != 0:
+                    edge = at_edge(walk, walk.last - 1 - index)
+                    dk, dv, sent = _step(call, shared, keys, held, dk, dv, tile, edge, count, sent, GROUP)
+                else:
+                    sent = _skip(call, shared, count, sent, GROUP)
+                if call.KEYS == 64:
+                    _add_own_dq(call, shared, sequence, work, head, tile, count, GROUP)
+                count += 1
+        release(shared.keys, items)
+        sent = _store(call, shared, sequence, work, scaled(dk, call.terms.scale), sent, 0, GROUP)
+        dv = scaled(dv, gl.to_tensor(keep_scale(call.terms.dropout)))
+        sent = _store(call, shared, sequence, work, dv, sent, 1, GROUP)
+        items += 1
+        work = read(shared.board, items)
+
+
+@gluon.jit
+def _step(
+    call: Call,
+    shared: Shared,
+    keys: Keys,
+    held: gl.tuple,
+    dk: gl.tuple,
+    dv: gl.tuple,
+    tile: gl.tensor,
+    edge: gl.tensor,
+    count: gl.tensor,
+    sent: gl.tensor,
+    GROUP: gl.constexpr,
+) -> tuple:
+    """One tile of queries against this warpgroup's keys."""
+    SETS: gl.constexpr = call.KEYS // 64
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
+    q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
+    receive(shared.queries, count)
+    if len(held) == 0:
+        next_products = start_scores(_resident(shared, count, GROUP % SETS), q, call.k_spans)
+        next_dp = start_scores(_resident(shared, count, SETS + GROUP % SETS), dout, call.v_spans)
+    else:
+        next_products = start_scores(held[0], q, ((0, call.D),))
+        next_dp = start_scores(held[1], dout, ((0, call.D),))
+    products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
+    p, tanh, mask, place = _probabilities(call, shared, keys, products, tile, edge, count, GROUP)
+    keep = kept(call.terms.dropout, keys.stream, place)
+    p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
+    dp = warpgroup_mma_wait(0, deps=[next_dp])
+    ds = score_gradient(p, dp, _stat(call, shared, count, DELTA), call.terms, keep)
+    ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(q.dtype)
+    ds_operand = gl.convert_layout(ds, OPERAND)
+
+    next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+    _share(call, shared, ds, count, GROUP)
+    if call.pieces.COUNT == 2:  # dq goes first, so that it is on its way while dk is summed.
+        next_dq = _start_dq(call, shared, count, GROUP)
+        next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
+        sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(len(next_dk), deps=[next_dq]))
+    else:
+        next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
+    dv, dk = finished(next_dv), finished(next_dk)
+    release(shared.queries, count)
+    if call.pieces.COUNT == 1:
+        sent = _whole_dq(call, shared, count, sent, GROUP)
+    return dk, dv, sent
+
+
+@gluon.jit
+def _skip(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """A step that the pattern keeps only for the other warpgroup's keys."""
+    receive(shared.queries, count)
+    release(shared.queries, count)
+    skip_term(shared.bias, count)
+    skip_term(shared.mask, count)
+    _share(call, shared, gl.zeros([64, 64], shared.dout.dtype, SCORES), count, GROUP)
+    return _whole_dq(call, shared, count, sent, GROUP)
+
+
+@gluon.jit
+def _resident(shared: Shared, count: gl.tensor, AT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """A tile of k or v. The added zero stops the compiler from hoisting its wgmma descriptors, and spilling them."""
+    return shared.keys.slots.index(AT + (count >> 31))
+
+
+@gluon.jit
+def _stat(call: Call, shared: Shared, count: gl.tensor, PLANE: gl.constexpr) -> gl.tensor:
+    stats = shared.stats.index(stage_of(shared.queries, count) * call.stats.PLANES + PLANE)
+    return reinterpret(stats, gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0])).load(gl.SliceLayout(0, SCORES))[None, :]
+
+
+@gluon.jit
+def _probabilities(
+    call: Call,
+    shared: Shared,
+    keys: Keys,
+    products: gl.tensor,
+    tile: gl.tensor,
+    edge: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+) -> tuple:
+    """From one tile's k . q to p, and what the way back to k . q needs."""
+    sequence, head = keys.sequence, keys.head
+    queries = across(tile * 64, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))
+    place = Place(queries, down(keys.start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))
+
+    tanh = capped(products, call.terms)
+    if call.terms.bias is None:
+        s = with_terms(tanh, call.terms, sequence, place, keys.slope, None)
+    else:
+        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, GROUP, SCORES, True)
+        s = with_terms(tanh, call.terms, sequence, place, keys.slope, bias)
+    mask = 1
+    if call.terms.mask is not None:
+        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, GROUP, SCORES, True)
+        s = masked(s, call.terms, mask)
+    if edge:
+        s = only_visible(s, call.batch, sequence, place, keys.stop)
+        if call.batch.score_rows is not None:  # A term's rows past a packed sequence's end may hold anything.
+            s = gl.where(queries.step < sequence.queries - queries.base, s, float("-inf"))
+
+    rest = _stat(call, shared, count, REST) if call.stats.PLANES > REST else 0.0
+    p = replay(s, _stat(call, shared, count, SHIFT), rest, call.terms)
+    return p, tanh, mask, Place(queries, unsplit(place.key)) if call.batch.LATE_START else place
+
+
+@gluon.jit
+def _share(call: Call, shared: Shared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
+    if call.KEYS == 128:
+        shared.ds.slots.index(2 * stage_of(shared.ds, count) + GROUP).store(ds)
+        send(shared.ds, count)
+    else:
+        shared.ds.slots.index(GROUP).store(ds)
+        fence_async_shared()
+        barrier()
+
+
+@gluon.jit
+def _start_piece(
+    ds: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, dq: gl.base_value, PIECE: gl.constexpr, WIDTH: gl.constexpr
+) -> Any:
+    """Issues dq + ds^T k for one piece's columns. dq may be None."""
+    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH)) if dq is None else dq
+    right = k if WIDTH == k.shape[1] else k.slice(WIDTH * PIECE, WIDTH, dim=1)
+    return warpgroup_mma(ds.permute((1, 0)), right, total, use_acc=dq is not None, is_async=True)
+
+
+@gluon.jit
+def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
+    """This warpgroup's piece, over both warpgroups' keys."""
+    receive(shared.ds, count)
+    at = 2 * stage_of(shared.ds, count)
+    dq = _start_piece(shared.ds.slots.index(at), _resident(shared, count, 0), None, GROUP, call.pieces.WIDTH)
+    return _start_piece(shared.ds.slots.index(at + 1), _resident(shared, count, 1), dq, GROUP, call.pieces.WIDTH)
+
+
+@gluon.jit
+def _whole_dq(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """Where dq is one piece, the warpgroups take every other step's."""
+    if call.pieces.COUNT == 2 or count % 2 == GROUP:
+        sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, GROUP)]))
+    return sent
+
+
+@gluon.jit
+def _send_dq(outbox: Channel, sent: gl.tensor, dq: gl.tensor) -> gl.tensor:
+    reserve(outbox, sent)
+    outgoing_piece(outbox, sent, dq.shape[1]).store(in_register_order(dq))
+    send(outbox, sent)
+    return sent + 2
+
+
+@gluon.jit
+def _add_own_dq(
+    call: Call,
+    shared: Shared,
+    sequence: Sequence,
+    work: Work,
+    head: gl.tensor,
+    tile: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:
+    """With shared keys, a warpgroup has all of ds, and adds every other piece of dq from its registers."""
+    PIECES: gl.constexpr = (call.k_spans[-1][0] + call.k_spans[-1][1] + 63) // 64
+    started = ()
+    for piece in gl.static_range(GROUP, PIECES, 2):
+        started += (_start_piece(shared.ds.slots.index(GROUP), _resident(shared, count, 0), None, piece, 64),)
+    first = (stats_tile(call.stats, call.batch, sequence, head) + tile) * call.pieces.COUNT + GROUP
+    turn = piece_turn(call, sequence, work, head, tile)
+    for at in gl.static_range(len(started)):
+        add_piece(call.sums, call.pieces, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]]))
+
+
+@gluon.jit
+def outgoing_keys(outbox: Channel, sent: gl.tensor) -> gl.shared_memory_descriptor:
+    return outbox.slots.index(stage_of(outbox, sent) * (outbox.slots.shape[0] // outbox.full.shape[0]))
+
+
+@gluon.jit
+def outgoing_piece(outbox: Channel, sent: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = [outbox.full.shape[0], 64 * WIDTH // LINE, LINE]
+    return reinterpret(outbox.slots, gl.float32, SHAPE, gl.NVMMASharedLayout(0, 32)).index(stage_of(outbox, sent))
+
+
+@gluon.jit
+def _store(
+    call: Call,
+    shared: Shared,
+    sequence: Sequence,
+    work: Work,
+    gradient: gl.tuple,
+    sent: gl.tensor,
+    WHICH: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """dk, or dv if WHICH is 1."""
+    if call.results is None:
+        reserve(shared.outbox, sent)
+        tile = outgoing_keys(shared.outbox, sent)
+        for at in gl.static_range(len(gradient)):
+            x = gradient[at].to(tile.dtype)
+            tile.slice(call.owned[GROUP][WHICH][at][0], x.shape[1], dim=1).store(x)
+        send(shared.outbox, sent)
+        sent += 2
+    else:
+        start, _, end = own_keys(call, sequence, work, GROUP)
+        origin = key_origin(call.results[WHICH], sequence, work.head)
+        for at in gl.static_range(len(gradient)):
+            x = gradient[at]
+            rows = start + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
+            columns = call.owned[GROUP][WHICH][at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+            store_rows(call.results[WHICH], origin, rows, columns, rows < end, x)
+    return sent

@@ -1,0 +1,108 @@
+"""Matrix products over a head size that need not be a power of 2.
+
+Shared memory holds tiles as wide as the next power of 2, and TMA fills the spare columns with zeros. The products take
+only the *spans* that are in use, so 96 costs what 64 + 32 do. A result is a tuple, with one tensor for each span.
+"""
+
+from typing import Any
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+Spans = tuple[tuple[int, int], ...]
+
+
+def tile_width(size: int) -> int:
+    return max(32, triton.next_power_of_2(size))
+
+
+def spans_of(size: int) -> Spans:
+    """(first column, width) pairs. None is wider than 128."""
+    width = tile_width(size)
+    rest = max(width // 8, triton.next_power_of_2(max(size - width // 2, 1)))
+    if width < 128 or (width == 128 and rest == 64):
+        return ((0, width),)
+    return ((0, width // 2), (width // 2, rest))
+
+
+def constant(spans: Spans) -> tuple[tuple[Any, ...], ...]:
+    return tuple((gl.constexpr(first), gl.constexpr(width)) for first, width in spans)
+
+
+@gluon.constexpr_function
+def result_layout(width: int, bits: int = 16) -> Any:
+    """How a warpgroup's registers hold a product of 64 x width, whose operands have this many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@gluon.jit
+def zeros(spans: gl.tuple, BITS: gl.constexpr = 16) -> tuple:
+    result = ()
+    for at in gl.static_range(len(spans)):
+        result += (gl.zeros([64, spans[at][1]], gl.float32, result_layout(spans[at][1], BITS)),)
+    return result
+
+
+@gluon.jit
+def columns(tile: gl.base_value, span: gl.tuple) -> gl.base_value:
+    return tile if span[1] == tile.shape[1] else tile.slice(span[0], span[1], dim=1)
+
+
+@gluon.jit
+def start_scores(a: gl.base_value, b: gl.shared_memory_descriptor, spans: gl.tuple) -> Any:
+    """Issues a b^T, as one group of products for each span."""
+    WIDTH: gl.constexpr = b.shape[0]
+    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH, b.dtype.primitive_bitwidth))
+    for at in gl.static_range(len(spans)):
+        right = columns(b, spans[at]).permute((1, 0))
+        total = warpgroup_mma(columns(a, spans[at]), right, total, use_acc=at > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def start_sums(weights: gl.tensor, b: gl.shared_memory_descriptor, spans: gl.tuple, sums: gl.tuple) -> tuple:
+    """Issues sums + weights b, likewise. `weights` is in registers."""
+    started = ()
+    for at in gl.static_range(len(spans)):
+        left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
+        started += (warpgroup_mma(left, columns(b, spans[at]), sums[at], is_async=True),)
+    return started
+
+
+@gluon.jit
+def packed(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """x.to(dtype), two to a word. Carried round a loop as 16-bit values, they would be packed again in every step."""
+    CODE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Undoes that, at no cost."""
+    return gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
+
+
+@gluon.jit
+def finished(started: gl.tuple, NEWER: gl.constexpr = 0) -> tuple:
+    """Waits for products, while the NEWER groups that were issued after them run on."""
+    result = ()
+    for at in gl.static_range(len(started)):
+        result += (warpgroup_mma_wait(NEWER, deps=[started[at]]),)
+    return result
+
+
+@gluon.jit
+def by_rows(factors: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
+    """By one factor, or by one for each row."""
+    result = ()
+    for at in gl.static_range(len(sums)):
+        result += (sums[at] * (factor if len(factor.shape) == 0 else by_rows(factor, sums[at])),)
+    return result

@@ -1,0 +1,124 @@
+"""Split keys: when there are too few queries to fill the GPU, several programs share a tile's walk.
+
+Each leaves its running softmax in a buffer, and a second kernel merges them, in a fixed order.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attnkit.backends.launch import await_earlier, launch
+from attnkit.backends.tiles.schedule import Schedule, query_work, schedule_of
+from attnkit.backends.tiles.scores import Terms, descale, terms_of
+from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
+from attnkit.backends.tiles.softmax import LOWEST, Results, conclude, power
+from attnkit.backends.tiles.strided import store_rows, strided
+from attnkit.backends.tiles.walks import Walk
+from attnkit.backends.triton.tuning import Short, tile_width
+from attnkit.plan import Plan
+from attnkit.problem import Problem
+
+CHUNK = tl.constexpr(32)
+"""The parts that are merged in one step."""
+
+
+class Split(NamedTuple):
+    heads: Any
+    """Of one key head, packed into a tile."""
+    count: Any
+    least: Any
+    """Steps in a share."""
+    parts: Any
+    """(..., H * count, Sq, DV + 4): the weighted sum, then the maximum and the sum. Unused if `count` is 1."""
+
+
+def open_split(plan: Plan, problem: Problem, short: Short) -> Split:
+    width = tile_width(problem.v_dim) + 4
+    shape = (*problem.inputs.q.shape[:-3], problem.heads * short.splits, problem.queries, width)
+    parts = plan.empty(shape, torch.float32) if short.splits > 1 else plan.unused(shape, torch.float32)
+    return Split(short.heads, short.splits, short.least, strided(parts, problem.batch_shape, width))
+
+
+def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -> None:
+    schedule = schedule_of(problem, problem.heads, problem.queries, 1)._replace(section=1, shortfall=0)
+    terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None)
+    arguments = (split, results, bare_batch(problem), terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
+    launch(plan, problem.machine, _merge_splits, schedule.total, *arguments, early=True)
+
+
+@triton.jit
+def share_of(walk: Walk, split: Split, share: tl.tensor) -> Walk:
+    """It depends on the sequence's own length, and not on its neighbours'."""
+    steps = tl.maximum(tl.cdiv(walk.last - walk.first, split.count), split.least)
+    first = tl.minimum(walk.first + share * steps, walk.last)
+    return Walk(first, first, first, tl.minimum(first + steps, walk.last))
+
+
+@triton.jit
+def store_part(
+    split: Split,
+    share: tl.tensor,
+    out: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    sequence: Sequence,
+    heads: tl.tensor,
+    rows: tl.tensor,
+) -> None:
+    DV: tl.constexpr = out.shape[1]
+    at, live = query_origin(split.parts, sequence, heads * split.count + share) + rows * split.parts.row, rows < sequence.queries
+    tl.store(at[:, None] + tl.arange(0, DV)[None, :], out, mask=live[:, None])
+    tl.store(at + DV, row_max, mask=live)
+    tl.store(at + DV + 1, row_sum, mask=live)
+
+
+@triton.jit
+def finish(
+    out: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    terms: Terms,
+    results: Results,
+    sequence: Sequence,
+    heads: tl.tensor,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+) -> None:
+    """Stores the output and the LSE. `heads` is one head, or one for each row."""
+    gain = conclude(row_max, row_sum, terms, results, sequence, heads, rows) * descale(terms.v_descale, sequence, kv_head)
+    origin = query_origin(results.out, sequence, heads if len(heads.shape) == 0 else heads[:, None])
+    columns = tl.arange(0, out.shape[1])[None, :]
+    store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out * gain[:, None])
+
+
+@triton.jit
+def _merge_splits(
+    split: Split,
+    results: Results,
+    batch: Batch,
+    terms: Terms,
+    schedule: Schedule,
+    DV: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program merges one row."""
+    await_earlier(EARLY)
+    work = query_work(schedule, batch, tl.program_id(0), 1)
+    sequence = open_sequence(batch, work.sequence)
+    if work.tile >= sequence.queries:
+        return
+    out, row_max, row_sum = tl.zeros([1, DV], tl.float32), tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
+    for first in range(0, split.count, CHUNK):
+        share = first + tl.arange(0, CHUNK)
+        at = query_origin(split.parts, sequence, work.head * split.count + share) + work.tile * split.parts.row
+        outs = tl.load(at[:, None] + tl.arange(0, DV)[None, :], mask=(share < split.count)[:, None], other=0.0)
+        maxima = tl.load(at + DV, mask=share < split.count, other=LOWEST)
+        sums = tl.load(at + DV + 1, mask=share < split.count, other=0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima, 0))
+        weights, decay = power(maxima - new_max, terms), power(row_max - new_max, terms)
+        out = out * decay[:, None] + tl.sum(outs * weights[:, None], 0, keep_dims=True)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(sums * weights, 0)
+    rows = work.tile + tl.arange(0, 1)
+    finish(out, row_max, row_sum, terms, results, sequence, work.head, work.head // batch.group, rows)
