@@ -27,4 +27,5 @@ def machine_of(device: torch.device) -> Machine:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Machine("hip", card.gcnArchName.split(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Machine("cuda", 10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Machine("cuda", 10 * card.major + card.minor, card.multi_processor_count, shared_memory)

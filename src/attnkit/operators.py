@@ -89,7 +89,8 @@ def _fake_probs(*arguments: Any) -> Tensor:
     inputs, options = Inputs._make(arguments[:INPUTS]), _options(arguments)
     lse = _like_lse(inputs.q, options)
     if inputs.cu_seqlens_q is not None:
-        return lse.new_empty(inputs.cu_seqlens_q.shape[0] - 1, lse.shape[0], options.max_seqlen_q, options.max_seqlen_k)
+        lengths: Any = (options.max_seqlen_q, options.max_seqlen_k)
+        return lse.new_empty(inputs.cu_seqlens_q.shape[0] - 1, lse.shape[0], *lengths)
     return lse.new_empty(*lse.shape, inputs.k.shape[-2 if options.layout == "bhsd" else -3])
 
 

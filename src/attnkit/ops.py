@@ -66,7 +66,9 @@ def backward(
     return dq, dk, dv, dbias, dsinks, delta
 
 
-def input_gradients(inputs: Sequence[Any], saved: Saved[Any], options: Options, needed: Sequence[bool]) -> Inputs[Tensor]:
+def input_gradients(
+    inputs: Sequence[Any], saved: Saved[Any], options: Options, needed: Sequence[bool]
+) -> Inputs[Tensor]:
     """What autograd wants. `saved.dout` may be None."""
     if saved.dout is None:
         saved = saved._replace(dout=torch.zeros_like(saved.out))

@@ -25,7 +25,7 @@ class Plan:
     """Built from `View`s, run on tensors. It holds no tensor and never changes while it runs, so threads share it."""
 
     def __init__(self, device: torch.device, signature: Sequence[Any]) -> None:
-        self.device = device
+        self.device, self._card = device, device.index if device.type == "cuda" else None
         self.inputs = [None if spec is None else View.of(slot, Spec(*spec)) for slot, spec in enumerate(signature)]
         self.steps: list[Step] = []
         self.results: Sequence[View | None] = ()
@@ -38,7 +38,12 @@ class Plan:
         return View(self._slots - 1, dtype, shape, row_major(shape))
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> View:
-        return self.provide(functools.partial(torch.empty, shape, dtype=dtype, device=self.device), shape, dtype)
+        if self.device.type == "cuda":  # As torch.compile's own code allocates, in a third of the time.
+            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            make = functools.partial(allocate, shape, row_major(shape), dtype)
+        else:
+            make = functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+        return self.provide(make, shape, dtype)
 
     def unused(self, shape: Shape, dtype: torch.dtype) -> View:
         """For an argument that the kernel will not touch: it saves an allocation, and has the type of `empty`."""
@@ -50,7 +55,7 @@ class Plan:
 
     def __call__(self, *tensors: torch.Tensor | None) -> list[Any]:
         """Runs the steps, and returns the whole tensors that `results` look at."""
-        if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
+        if self._card is not None and self._card != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
                 return self(*tensors)
         slots: list[Any] = list(tensors)

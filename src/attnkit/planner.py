@@ -85,7 +85,7 @@ def backward(options: Options, signature: Sequence[Any], want_dbias: bool, machi
     """From `Inputs` and `Saved` to `Gradients`, of which the first three have `options.out_dtype`."""
     plan, problem, backend = planned = _begin(options, Inputs._fields + Saved._fields, signature, machine)
     saved = _check_saved(problem, Saved._make(plan.inputs[INPUTS:]))
-    q, k, v, bias = Inputs._make(plan.inputs[:INPUTS])[:4]
+    q, k, v, bias = Inputs[View]._make(plan.inputs[:INPUTS])[:4]
     dq, dk, dv = (problem.by_head(plan.empty(x.shape, problem.out_dtype)) for x in (q, k, v))
     dbias = plan.empty(bias.shape, bias.dtype).widen(len(dq.shape)) if bias and want_dbias else None
     delta = problem.by_row(plan.empty(problem.lse_shape, problem.lse_dtype))

@@ -78,7 +78,7 @@ class Outputs(NamedTuple, Generic[T]):
     out: T  # (..., H, Sq, Dv)
     lse: T  # (..., H, Sq, 1)
     lse_rest: T | None
-    """Where `Problem.additive`: what rounding took from the LSE, or 0 in an empty row. Beside -1e9 that is all of log(sum)."""
+    """Where `Problem.additive`: what rounding took from the LSE, or 0 in an empty row. Near -1e9 it takes log(sum)."""
 
 
 class Saved(NamedTuple, Generic[T]):

@@ -94,7 +94,7 @@ class View:
         return self.strides[axis] if self.shape[axis] > 1 else 0
 
     def batch_axes(self, batch_shape: Shape) -> list[tuple[int, int]]:
-        """The leading axes broadcast to `batch_shape` and merged where strides allow: (size, stride), innermost first."""
+        """The leading axes, broadcast and merged if strides allow: (size, stride), innermost first."""
         axes: list[tuple[int, int]] = []
         for axis in reversed(range(len(batch_shape))):
             size, stride = batch_shape[axis], self.step(axis)

@@ -11,7 +11,7 @@ multiple of 16. Here an argument's Python type alone says what the compiler may 
 import collections
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
+from attnkit.backends.cuda_call import CudaCall, Map, Parameter
 from attnkit.machine import Machine
-from attnkit.plan import Plan
+from attnkit.plan import Plan, Step
 from attnkit.view import ALIGNMENT, Shape, View
 
 TYPE_NAMES = {
@@ -59,21 +60,19 @@ class Descriptor:
     layout: Any
 
 
-def launch(
-    plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, early: bool = False, **options: Any
-) -> None:
+def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs.
 
-    An `early` kernel is loaded while the last one still runs, on GPUs that can. It takes one more argument, which it
-    must pass to `await_earlier` before it touches memory.
+    If a kernel's last argument is EARLY, that is filled in here. On GPUs that can, the kernel then starts while the one
+    before it still runs, and must call `await_earlier` before it touches global memory.
     """
-    if early:
+    if kernel.arg_names[-1] == "EARLY":
         able = machine.kind == "cuda" and int(machine.arch) >= 90
         arguments, options = (*arguments, tl.constexpr(able)), options | ({"launch_pdl": True} if able else {})
     if programs > MAX_PROGRAMS:
         raise ValueError(f"this call has {programs} tiles of work; expected at most {MAX_PROGRAMS}")
     if isinstance(kernel, InterpretedFunction):
-        plan.steps.append(lambda slots: kernel[(programs,)](*_interpreted(arguments, slots)))
+        plan.steps.append(lambda slots: kernel[(programs,)](*_real(arguments, slots)))
     else:
         plan.steps.append(Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options))
 
@@ -81,7 +80,8 @@ def launch(
 @triton.jit
 def await_earlier(EARLY: tl.constexpr) -> None:
     if EARLY:
-        tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
+        CODE: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
 
 
 @dataclass
@@ -103,15 +103,34 @@ class Launch:
         target = GPUTarget(self.machine.kind, self.machine.arch, 64 if str(self.machine.arch)[:4] == "gfx9" else 32)
         return _compile(self.kernel, self.device, target, types, tuple(facts), tuple(self.options.items()))
 
+    def parameters(self) -> list[Parameter]:
+        """The compiled kernel's. Triton adds two pointers to scratch memory, which these kernels do not use."""
+        layouts = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
+        found: list[Parameter] = []
+        for x in _leaves(self.arguments):
+            if isinstance(x, Descriptor):
+                layout = next(layouts)
+                found += [Map(x.view, tuple(layout["block_size"]), layout["swizzle"]), *x.view.shape, *x.view.strides]
+            else:
+                found.append(x)
+        return [*found, 0, 0]
+
     @functools.cached_property
-    def _prepared(self) -> tuple[Any, ...]:
-        run = self.compiled.run  # Loads the kernel, which sets `function`.
-        fixed = (self.compiled.function, self.compiled.packed_metadata, None, None, None)
-        return run, triton.runtime.driver.active.get_current_stream, fixed, _binder(self.arguments)
+    def _call(self) -> Step:
+        kernel = self.compiled
+        if self.machine.kind != "cuda":
+            return lambda slots: kernel[(self.programs, 1, 1)](*_real(self.arguments, slots))
+        return CudaCall(
+            _load(kernel, self.device.index), kernel.metadata, self.device.index, self.programs, self.parameters()
+        )
 
     def __call__(self, slots: list[Any]) -> None:
-        run, current_stream, fixed, bind = self._prepared
-        run(self.programs, 1, 1, current_stream(self.device.index), *fixed, *bind(slots))
+        self._call(slots)
+
+
+@functools.cache
+def _load(kernel: Any, device: int) -> int:
+    return triton.runtime.driver.active.utils.load_binary(kernel.name, kernel.kernel, kernel.metadata.shared, device)[1]
 
 
 @functools.cache
@@ -123,7 +142,9 @@ def _compile(kernel: Any, _device: torch.device, target: GPUTarget, types: Any, 
     constants = {path: value for path, kind, value in facts if kind == "constant"}
     factors = {path: [["tt.divisibility", value]] for path, kind, value in facts if kind == "factor"}
     signature = dict(zip(kernel.arg_names, types, strict=True))
-    return triton.compile(source(kernel, signature, constants, factors), target, {"enable_fp_fusion": True, **dict(options)})
+    return triton.compile(
+        source(kernel, signature, constants, factors), target, {"enable_fp_fusion": True, **dict(options)}
+    )
 
 
 def _like(group: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
@@ -168,66 +189,23 @@ def _types(value: Any, path: Shape, facts: list[Any]) -> Any:
     return {Long: "i64", int: "i32", float: "fp32"}[type(value)]
 
 
-class _TensorMap:
-    """What Triton's launcher reads from a tensor descriptor, without the checks that planning has already made."""
-
-    __slots__ = ("address", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
-
-    def __init__(self, address: int, view: View) -> None:
-        self.address, self.shape, self.strides = address, view.shape, view.strides
-
-    @property
-    def base(self) -> "_TensorMap":
-        return self
-
-    def data_ptr(self) -> int:
-        return self.address
+def _leaves(value: Any) -> Iterator[Any]:
+    """What is left of an argument at run time, in order."""
+    if isinstance(value, tuple):
+        for member in value:
+            yield from _leaves(member)
+    elif value is not None and not isinstance(value, tl.constexpr):
+        yield value.value if isinstance(value, Multiple) else value
 
 
-def _binder(value: Any) -> Any:
-    """The argument as the launcher takes it or, if that holds an address, a function from a plan's slots to it."""
-    match value:
-        case View() | Descriptor():
-            view = value if isinstance(value, View) else value.view
-            slot, offset = view.slot, view.offset * view.dtype.itemsize
-            if slot < 0:
-                return 0
-            if view is value:
-                return lambda slots: slots[slot].data_ptr() + offset
-            return lambda slots: _TensorMap(slots[slot].data_ptr() + offset, view)
-        case tuple():
-            return _group_binder([_binder(member) for member in value])
-        case Multiple():
-            return value.value
-        case tl.constexpr():
-            return None
-    return value
-
-
-def _group_binder(members: list[Any]) -> tuple[Any, ...] | Callable[[list[Any]], tuple[Any, ...]]:
-    moving = [(at, member) for at, member in enumerate(members) if callable(member)]
-    if not moving:
-        return tuple(members)
-
-    def bind(slots: list[Any]) -> tuple[Any, ...]:
-        group = members.copy()
-        for at, member in moving:
-            group[at] = member(slots)
-        return tuple(group)
-
-    return bind
-
-
-def _interpreted(value: Any, slots: list[Any]) -> Any:
+def _real(value: Any, slots: list[Any]) -> Any:
+    """The argument as Triton's own launcher takes it, on AMD and in the interpreter."""
     match value:
         case tuple():
-            return _like(value, [_interpreted(member, slots) for member in value])
+            return _like(value, [_real(member, slots) for member in value])
         case View():
-            if value.slot < 0:
-                return torch.empty(1, dtype=value.dtype)
-            return value.on(slots).detach().view(torch.uint8 if value.dtype.itemsize == 1 else value.dtype)
+            tensor = value.on(slots) if value.slot >= 0 else slots[0].new_empty(1, dtype=value.dtype)
+            return tensor.detach().view(torch.uint8 if value.dtype.itemsize == 1 else value.dtype)
         case Multiple():
             return int(value.value)
         case Long():

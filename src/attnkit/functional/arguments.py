@@ -155,7 +155,7 @@ def autocast(x: Tensor) -> Tensor:
 def real(value: Any, name: str) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected a number")
-    if not -math.inf < value < math.inf:  # Comparisons are all that torch.compile can trace on a float.
+    if not -math.inf < float(value) < math.inf:  # Comparisons are all that torch.compile can trace on a float.
         raise ValueError(f"{name} is {value}; expected a finite number")
     return float(value)
 

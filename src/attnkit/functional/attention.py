@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from attnkit import dispatch, ops, planner
-from attnkit.functional.arguments import AttentionOptions, flag, parse, require_tensors
+from attnkit.functional import shortcut
+from attnkit.functional.arguments import AttentionOptions, flag, parse, probability, require_tensors
+from attnkit.plan import Plan
 from attnkit.problem import E4M3, Inputs, Options, Saved
 from attnkit.view import signature
 
@@ -62,11 +64,16 @@ def attention(
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
     """
     return_lse = flag(return_lse, "return_lse")
+    if "dropout_p" in options and probability(options["dropout_p"], "dropout_p") and options.get("rng_state") is None:
+        require_tensors(q=q)
+        options["rng_state"] = draw_rng_state(q.device)
+    results = shortcut.run(_prepare, q, k, v, options) or ops.attention(*parse(q, k, v, **options))  # type: ignore[arg-type]
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _prepare(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> tuple[Plan, Inputs[Tensor]]:
     inputs, settled = parse(q, k, v, **options)
-    if settled.dropout_p and inputs.rng_state is None:
-        inputs = inputs._replace(rng_state=draw_rng_state(q.device))
-    out, lse = ops.attention(inputs, settled)
-    return (out, lse) if return_lse else out
+    return planner.forward(settled, signature(inputs)).plan, inputs
 
 
 def attention_backward(

@@ -5,7 +5,8 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from attnkit import ops
+from attnkit import ops, planner
+from attnkit.functional import shortcut
 from attnkit.functional.arguments import (
     AttentionOptions,
     Descale,
@@ -17,7 +18,9 @@ from attnkit.functional.arguments import (
     refuse_gradients,
     require_tensors,
 )
-from attnkit.problem import Appendix, Inputs
+from attnkit.plan import Plan
+from attnkit.problem import Appendix, Inputs, Options
+from attnkit.view import signature
 
 MAX_SPLITS = 1024
 
@@ -64,36 +67,56 @@ def attention_with_kvcache(
 
     The other arguments are `attention`'s.
     """
+    return_lse = flag(return_lse, "return_lse")
+    if not isinstance(cache_seqlens, Tensor):
+        require_tensors(q=q)
+        cache_seqlens = q.new_full((), integer(cache_seqlens, "cache_seqlens"), dtype=torch.int64)
+    options = {
+        "new": (k, v, rotary_cos, rotary_sin, rotary_interleaved),
+        "where": (block_table, cache_batch_idx, num_splits),
+        "key_range": (cache_leftpad, cache_seqlens),
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "alibi_slopes": alibi_slopes,
+        "softcap": softcap,
+        "sinks": sinks,
+        "descale": descale,
+    }
+    results = shortcut.run(_prepare, q, k_cache, v_cache, options) or ops.kvcache(
+        *_parse(q, k_cache, v_cache, **options)
+    )
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _parse(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, *, new: Any, where: Any, **options: Any
+) -> tuple[Inputs[Tensor], Appendix[Tensor], Options, bool]:
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     if q.ndim != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, Sq, H, D)")
-    appendix = _appendix(k, v, rotary_cos, rotary_sin)
-    if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = q.new_full((), integer(cache_seqlens, "cache_seqlens"), dtype=torch.int64)
-    if cache_batch_idx is not None:
-        require_tensors(cache_batch_idx=cache_batch_idx)
-        if block_table is not None:
+    (k, v, cos, sin, interleaved), (table, rows, splits) = new, where
+    appendix = _appendix(k, v, cos, sin)
+    if rows is not None:
+        require_tensors(cache_batch_idx=rows)
+        if table is not None:
             raise ValueError("cache_batch_idx is given with block_table; expected one of them")
-    inputs, options = parse(
-        q,
-        q,
-        q,
-        scale=scale,
-        causal=causal,
-        window=window,
-        key_range=(cache_leftpad, cache_seqlens),
-        alibi_slopes=alibi_slopes,
-        softcap=softcap,
-        sinks=sinks,
-        descale=descale,
-    )
-    inputs = _with_cache(inputs, k_cache, v_cache, block_table, cache_batch_idx)
-    if inputs.q is not q and k is not None and v is not None:
+    inputs, settled = parse(q, q, q, **options)
+    if inputs.q is not q and k is not None:
         appendix = appendix._replace(new_k=autocast(k), new_v=autocast(v))
-    refuse_gradients("attention_with_kvcache", (q, k_cache, v_cache, k, v, sinks))
-    options = options._replace(appended=0 if k is None else k.shape[1], num_splits=_splits(num_splits))
-    out, lse = ops.kvcache(inputs, appendix, options, flag(rotary_interleaved, "rotary_interleaved"))
-    return (out, lse) if flag(return_lse, "return_lse") else out
+    refuse_gradients("attention_with_kvcache", (q, k_cache, v_cache, k, v, inputs.sinks))
+    settled = settled._replace(appended=0 if k is None else k.shape[1], num_splits=_splits(splits))
+    return (
+        _with_cache(inputs, k_cache, v_cache, table, rows),
+        appendix,
+        settled,
+        flag(interleaved, "rotary_interleaved"),
+    )
+
+
+def _prepare(*tensors: Tensor, **options: Any) -> tuple[Plan, tuple[Tensor | None, ...]]:
+    inputs, appendix, settled, interleaved = _parse(*tensors, **options)
+    return planner.kvcache(settled, signature((*inputs, *appendix)), interleaved).plan, (*inputs, *appendix)
 
 
 def attend_paged(

@@ -17,7 +17,7 @@ from attnkit.softmax.problem import Problem
 from attnkit.view import ALIGNMENT, View, row_major
 
 PROGRAMS_PER_PROCESSOR = 16
-"""The loop over a shared bias is split until there are about this many: a few waves, so that the last matters little."""
+"""The loop over a shared bias is split until there are about this many: a few waves, so the last matters little."""
 
 LEAST_TURNS = 8
 """But a program keeps at least this many turns, so that the partial sums stay small beside x."""

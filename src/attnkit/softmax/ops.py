@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnkit.ops import is_traced
 from attnkit.operators import each_in_turn, stacked
+from attnkit.ops import is_traced
 from attnkit.softmax import planner
 from attnkit.view import signature
 

@@ -23,7 +23,7 @@ Context = Callable[[], AbstractContextManager[object]]
 ROUNDS = 6
 FEWEST_ROUNDS = 3  # for a call so long that six would overrun the budget
 # A backward through autograd can cost the host several hundred microseconds, which would hide a shorter kernel.
-GRAPH_BELOW = 1e-3
+GRAPH_BELOW = 2e-3
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ def append(
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """x is (B, H, S, D), and the others (B, S, pairs)."""
     pairs, cos, sin = cos.shape[-1], cos[:, None].to(x.dtype), sin[:, None].to(x.dtype)
-    one, other = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    one, other = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     result = x.clone()
     result[..., one] = x[..., one] * cos - x[..., other] * sin
     result[..., other] = x[..., one] * sin + x[..., other] * cos

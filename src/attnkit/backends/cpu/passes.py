@@ -21,7 +21,7 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
             scorer = Scorer(problem, inputs, part)
             for block in blocks:
                 for x, result in zip(outputs, _attend(scorer, block, fuse), strict=True):
-                    if x is not None:
+                    if x is not None and result is not None:
                         part.of_queries(x)[..., block.rows, :] = result
 
 

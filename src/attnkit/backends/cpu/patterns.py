@@ -13,7 +13,7 @@ def times_listed(lists: Sequence[Tensor | None], start: int, stop: int) -> Tenso
     assert lists[0] is not None
     # Each entry adds 1 where it begins and takes 1 off where it ends, and a running sum does the rest.
     steps = lists[0].new_zeros((*lists[0].shape[:-1], stop - start + 1), dtype=torch.int32)
-    for count, positions, length in ((*lists[:2], RUN), (*lists[2:], 1)):
+    for count, positions, length in ((lists[0], lists[1], RUN), (lists[2], lists[3], 1)):
         if count is not None and positions is not None:
             live = ((torch.arange(positions.shape[-1], device=count.device) < count) & (positions >= 0)).int()
             first = positions.long().clamp(0, stop)

@@ -52,7 +52,7 @@ class Scorer:
     def _own_keys(self, x: Tensor) -> Tensor:
         table, rows, part = self.inputs.block_table, self.inputs.cache_batch_idx, self.part
         if table is not None:
-            pages = table[(*part.batch, 0, 0)][:, : -(-part.extent.key_end // x.shape[-2])]
+            pages = table[part.batch[0], 0, 0, : -(-part.extent.key_end // x.shape[-2])]
             return x[:, part.kv_heads][pages].transpose(1, 2).flatten(2, 3)
         if rows is not None:
             return x[:, part.kv_heads, : part.extent.key_end][rows.flatten().expand(self.problem.batch)[part.batch]]

@@ -25,7 +25,9 @@ MAX_HEAD_SIZE = 256
 def unavailable(machine: Machine) -> str | None:
     if (machine.kind, machine.arch) != ("cuda", 90):
         return "it needs an sm_90 GPU"
-    return "TRITON_INTERPRET is set, and Gluon has no interpreter" if triton.knobs.runtime.interpret else _wrong_triton()
+    return (
+        "TRITON_INTERPRET is set, and Gluon has no interpreter" if triton.knobs.runtime.interpret else _wrong_triton()
+    )
 
 
 @functools.cache

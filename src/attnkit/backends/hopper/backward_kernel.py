@@ -34,7 +34,17 @@ from attnkit.backends.hopper.board import (
     read,
     tickets_of,
 )
-from attnkit.backends.hopper.channels import Channel, announce, barriers, open_channel, receive, release, stage_of
+from attnkit.backends.hopper.channels import (
+    FIRST_NAME,
+    announce,
+    drain,
+    open_channel,
+    open_inbox,
+    open_outbox,
+    receive,
+    release,
+    stage_of,
+)
 from attnkit.backends.hopper.products import constant, spans_of, tile_width
 from attnkit.backends.hopper.query_gradient import await_turn, finish, open_sums, pass_turn, sums_map
 from attnkit.backends.hopper.staged_terms import open_term, send_term, term_maps
@@ -51,7 +61,7 @@ from attnkit.backends.hopper.transfers import (
 )
 from attnkit.backends.hopper.tuning import backward_tiles, width_of
 from attnkit.backends.hopper.versions import tma_add, tma_load, tma_store
-from attnkit.backends.launch import Descriptor, launch
+from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.passes.row_stats import prepare_rows, stats_tile
@@ -105,7 +115,7 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
-        spans = (constant(spans_of(size)) for size in (problem.dim, problem.v_dim))
+        spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
         owned = tuple(zip(*(_owned(size, tiles.keys) for size in (problem.dim, problem.v_dim)), strict=True))
         constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, 0 < problem.options.block_k < tiles.keys))
         shared = (batch_of(problem), terms_of(problem), *lists, stats, sums, pieces, problem.group // splits, results)
@@ -125,7 +135,9 @@ def _lists(plan: Plan, problem: Problem, keys: int) -> tuple[TileList | None, ..
         return alive, None, alive
     if options.block_k >= keys:
         return None, list_queries(problem), list_keys(plan, problem, keys)
-    by_key = tile_list(problem, list_blocks(plan, problem.machine, block_map.swap(-1, -2), rows=2), keys, options.block_q)
+    by_key = tile_list(
+        problem, list_blocks(plan, problem.machine, block_map.swap(-1, -2), rows=2), keys, options.block_q
+    )
     if not options.deterministic:
         return None, by_key, None
     by_query = list_blocks(plan, problem.machine, block_map, columns=2)
@@ -155,28 +167,37 @@ def hopper_backward(
     call: Call,
     schedule: Schedule,
     tickets: Tickets,
+    EARLY: gl.constexpr,
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
-    swapped = barriers(2, 2)
     shared = Shared(
         open_board(2 * SETS),
         open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
-        open_channel(allocate_tiles(q_map, call.STAGES), call.STAGES, 2),
+        open_inbox(allocate_tiles(q_map, call.STAGES), 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
         gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.PLANES, 1, 64], stats_map.layout),
-        # Never waited on for room: a warpgroup that has the other's next ds knows that it is done with the last.
-        Channel(gl.allocate_shared_memory(q_map.dtype, [2 * SETS, 64, 64], _layout(q_map.dtype)), swapped, swapped),
+        gl.allocate_shared_memory(q_map.dtype, [2 * SETS, 64, 64], _layout(q_map.dtype)),
         _open_outbox(call, k_map),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
     fence_async_shared()
+    await_earlier(EARLY)
     if SETS == 2:
         gl.warp_specialize(
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (_load, (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets)),
+                (
+                    _load,
+                    (
+                        call,
+                        shared,
+                        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map),
+                        schedule,
+                        tickets,
+                    ),
+                ),
                 (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
                 (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
             ],
@@ -188,7 +209,16 @@ def hopper_backward(
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (_load, (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets)),
+                (
+                    _load,
+                    (
+                        call,
+                        shared,
+                        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map),
+                        schedule,
+                        tickets,
+                    ),
+                ),
             ],
             [4, 1],
             [240, 24],
@@ -201,12 +231,14 @@ def _layout(dtype: Any) -> Any:
 
 
 @gluon.jit
-def _open_outbox(call: Call, k_map: TensorMap) -> Channel:
+def _open_outbox(call: Call, k_map: TensorMap) -> tuple:
     """A slot holds a piece of dq, or a tile of dk or dv. It is declared as the latter, which needs more alignment."""
     outbox = ()
     if call.KEYS == 128:
         STAGES: gl.constexpr = 4 if call.terms.bias is None and call.terms.mask is None else 2
-        outbox = open_channel(allocate_tiles(k_map, STAGES * 2 * call.pieces.WIDTH // call.D), STAGES, 1)
+        outbox = open_outbox(
+            allocate_tiles(k_map, STAGES * 2 * call.pieces.WIDTH // call.D), STAGES, FIRST_NAME + call.STAGES
+        )
     return outbox
 
 
@@ -226,7 +258,10 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
                 load(maps.k, keys, 0, barrier, shared.keys.slots.index(group))
                 load(maps.v, keys, 0, barrier, shared.keys.slots.index(SETS + group))
             for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-                walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
+                walk, first_tile = (
+                    walk_of(call, sequence, work, head),
+                    stats_tile(call.stats, call.batch, sequence, head),
+                )
                 for index in range(walk.last - walk.first):
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     row, key, stage = tile * 64, work.tile * call.KEYS, stage_of(shared.queries, count)
@@ -243,6 +278,7 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
             items += 1
         ticket = next_ticket(tickets, ticket)
     close_board(shared.board, items)
+    drain(shared.queries, count)
 
 
 @gluon.jit
@@ -263,6 +299,7 @@ def _write(
                     turn = piece_turn(call, sequence, work, head, tile)
                     await_turn(call.pieces, piece, turn)
                     receive(outbox, sent)
+                    fence_async_shared()
                     if turn == 0:
                         tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, call.pieces.WIDTH))
                     else:
@@ -276,7 +313,13 @@ def _write(
             start, _, end = own_keys(call, sequence, work, GROUP)
             for which in gl.static_range(2):
                 receive(outbox, sent)
-                store(dv_map if which else dk_map, key_rows(sequence, work.head, start, end), 0, outgoing_keys(outbox, sent))
+                fence_async_shared()
+                store(
+                    dv_map if which else dk_map,
+                    key_rows(sequence, work.head, start, end),
+                    0,
+                    outgoing_keys(outbox, sent),
+                )
                 tma.store_wait(0)
                 release(outbox, sent)
                 sent += 2

@@ -14,7 +14,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from attnkit.backends.hopper.board import NO_MORE, read
-from attnkit.backends.hopper.channels import Channel, receive, release, reserve, send, slot, stage_of
+from attnkit.backends.hopper.channels import (
+    FIRST_TURN,
+    Channel,
+    arrive,
+    meet,
+    receive,
+    release,
+    reserve,
+    send,
+    slot,
+    stage_of,
+)
 from attnkit.backends.hopper.products import finished, result_layout, scaled, start_scores, start_sums, zeros
 from attnkit.backends.hopper.query_gradient import LINE, add_piece, in_register_order
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
@@ -77,6 +88,7 @@ class Shared(NamedTuple):
     dout: Any
     stats: Any
     ds: Any
+    """Two steps' worth. Nobody waits for room: who has the other's next ds knows that it is done with the last."""
     outbox: Any
     """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
     bias: Any
@@ -177,14 +189,14 @@ def _step(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
     q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
     receive(shared.queries, count)
+    shift = _stat(call, shared, count, SHIFT)  # Now, since the products will keep shared memory busy.
     if len(held) == 0:
-        next_products = start_scores(_resident(shared, count, GROUP % SETS), q, call.k_spans)
-        next_dp = start_scores(_resident(shared, count, SETS + GROUP % SETS), dout, call.v_spans)
+        k, v = _resident(shared, count, GROUP % SETS), _resident(shared, count, SETS + GROUP % SETS)
     else:
-        next_products = start_scores(held[0], q, ((0, call.D),))
-        next_dp = start_scores(held[1], dout, ((0, call.D),))
+        k, v = held
+    next_products, next_dp = start_scores(k, q, call.k_spans), start_scores(v, dout, call.v_spans)
     products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
-    p, tanh, mask, place = _probabilities(call, shared, keys, products, tile, edge, count, GROUP)
+    p, tanh, mask, place = _probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
     keep = kept(call.terms.dropout, keys.stream, place)
     p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
     dp = warpgroup_mma_wait(0, deps=[next_dp])
@@ -192,13 +204,15 @@ def _step(
     ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(q.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
 
-    next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
-    _share(call, shared, ds, count, GROUP)
-    if call.pieces.COUNT == 2:  # dq goes first, so that it is on its way while dk is summed.
+    if call.pieces.COUNT == 2:  # dq goes before dk, and is on its way out while that is summed.
+        _share(call, shared, ds, count, GROUP)
+        next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
         sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(len(next_dk), deps=[next_dq]))
     else:
+        next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+        _share(call, shared, ds, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
     dv, dk = finished(next_dv), finished(next_dk)
     release(shared.queries, count)
@@ -227,7 +241,9 @@ def _resident(shared: Shared, count: gl.tensor, AT: gl.constexpr) -> gl.shared_m
 @gluon.jit
 def _stat(call: Call, shared: Shared, count: gl.tensor, PLANE: gl.constexpr) -> gl.tensor:
     stats = shared.stats.index(stage_of(shared.queries, count) * call.stats.PLANES + PLANE)
-    return reinterpret(stats, gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0])).load(gl.SliceLayout(0, SCORES))[None, :]
+    return reinterpret(stats, gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0])).load(gl.SliceLayout(0, SCORES))[
+        None, :
+    ]
 
 
 @gluon.jit
@@ -236,6 +252,7 @@ def _probabilities(
     shared: Shared,
     keys: Keys,
     products: gl.tensor,
+    shift: gl.tensor,
     tile: gl.tensor,
     edge: gl.tensor,
     count: gl.tensor,
@@ -250,11 +267,11 @@ def _probabilities(
     if call.terms.bias is None:
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, None)
     else:
-        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, GROUP, SCORES, True)
+        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, True, GROUP, True)
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, bias)
     mask = 1
     if call.terms.mask is not None:
-        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, GROUP, SCORES, True)
+        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, True, GROUP, True)
         s = masked(s, call.terms, mask)
     if edge:
         s = only_visible(s, call.batch, sequence, place, keys.stop)
@@ -262,24 +279,27 @@ def _probabilities(
             s = gl.where(queries.step < sequence.queries - queries.base, s, float("-inf"))
 
     rest = _stat(call, shared, count, REST) if call.stats.PLANES > REST else 0.0
-    p = replay(s, _stat(call, shared, count, SHIFT), rest, call.terms)
+    p = replay(s, shift, rest, call.terms)
     return p, tanh, mask, Place(queries, unsplit(place.key)) if call.batch.LATE_START else place
 
 
 @gluon.jit
 def _share(call: Call, shared: Shared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
-    if call.KEYS == 128:
-        shared.ds.slots.index(2 * stage_of(shared.ds, count) + GROUP).store(ds)
-        send(shared.ds, count)
-    else:
-        shared.ds.slots.index(GROUP).store(ds)
-        fence_async_shared()
+    shared.ds.index((count & 1) * 2 + GROUP if call.KEYS == 128 else GROUP).store(ds)
+    fence_async_shared()
+    if call.KEYS == 64:
         barrier()
+    elif call.pieces.COUNT == 1 and (count & 1) != GROUP:
+        arrive(FIRST_TURN + (count & 1), 256)
 
 
 @gluon.jit
 def _start_piece(
-    ds: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, dq: gl.base_value, PIECE: gl.constexpr, WIDTH: gl.constexpr
+    ds: gl.shared_memory_descriptor,
+    k: gl.shared_memory_descriptor,
+    dq: gl.base_value,
+    PIECE: gl.constexpr,
+    WIDTH: gl.constexpr,
 ) -> Any:
     """Issues dq + ds^T k for one piece's columns. dq may be None."""
     total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH)) if dq is None else dq
@@ -290,16 +310,16 @@ def _start_piece(
 @gluon.jit
 def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
     """This warpgroup's piece, over both warpgroups' keys."""
-    receive(shared.ds, count)
-    at = 2 * stage_of(shared.ds, count)
-    dq = _start_piece(shared.ds.slots.index(at), _resident(shared, count, 0), None, GROUP, call.pieces.WIDTH)
-    return _start_piece(shared.ds.slots.index(at + 1), _resident(shared, count, 1), dq, GROUP, call.pieces.WIDTH)
+    meet(FIRST_TURN + (count & 1), 256)
+    at = (count & 1) * 2
+    dq = _start_piece(shared.ds.index(at), _resident(shared, count, 0), None, GROUP, call.pieces.WIDTH)
+    return _start_piece(shared.ds.index(at + 1), _resident(shared, count, 1), dq, GROUP, call.pieces.WIDTH)
 
 
 @gluon.jit
 def _whole_dq(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
     """Where dq is one piece, the warpgroups take every other step's."""
-    if call.pieces.COUNT == 2 or count % 2 == GROUP:
+    if call.pieces.COUNT == 2 or (count & 1) == GROUP:
         sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, GROUP)]))
     return sent
 
@@ -327,21 +347,23 @@ def _add_own_dq(
     PIECES: gl.constexpr = (call.k_spans[-1][0] + call.k_spans[-1][1] + 63) // 64
     started = ()
     for piece in gl.static_range(GROUP, PIECES, 2):
-        started += (_start_piece(shared.ds.slots.index(GROUP), _resident(shared, count, 0), None, piece, 64),)
+        started += (_start_piece(shared.ds.index(GROUP), _resident(shared, count, 0), None, piece, 64),)
     first = (stats_tile(call.stats, call.batch, sequence, head) + tile) * call.pieces.COUNT + GROUP
     turn = piece_turn(call, sequence, work, head, tile)
     for at in gl.static_range(len(started)):
-        add_piece(call.sums, call.pieces, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]]))
+        add_piece(
+            call.sums, call.pieces, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]])
+        )
 
 
 @gluon.jit
 def outgoing_keys(outbox: Channel, sent: gl.tensor) -> gl.shared_memory_descriptor:
-    return outbox.slots.index(stage_of(outbox, sent) * (outbox.slots.shape[0] // outbox.full.shape[0]))
+    return outbox.slots.index(stage_of(outbox, sent) * (outbox.slots.shape[0] // outbox.free.shape[0]))
 
 
 @gluon.jit
 def outgoing_piece(outbox: Channel, sent: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: gl.constexpr = [outbox.full.shape[0], 64 * WIDTH // LINE, LINE]
+    SHAPE: gl.constexpr = [outbox.free.shape[0], 64 * WIDTH // LINE, LINE]
     return reinterpret(outbox.slots, gl.float32, SHAPE, gl.NVMMASharedLayout(0, 32)).index(stage_of(outbox, sent))
 
 
@@ -371,6 +393,8 @@ def _store(
         for at in gl.static_range(len(gradient)):
             x = gradient[at]
             rows = start + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
-            columns = call.owned[GROUP][WHICH][at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+            columns = (
+                call.owned[GROUP][WHICH][at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+            )
             store_rows(call.results[WHICH], origin, rows, columns, rows < end, x)
     return sent

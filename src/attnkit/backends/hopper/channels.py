@@ -1,23 +1,47 @@
 """How the warps of a program hand shared memory to each other.
 
-A channel is a ring of slots with two barriers for each: one says that the slot is full, the other that it is free
+A channel is a ring of slots with two signals for each: one says that the slot is full, the other that it is free
 again. Each side counts the messages that it has handled, and that count alone gives the slot and the phase to wait for.
+
+A signal is a ring of mbarriers, which TMA can signal too, or of the SM's 16 named barriers. Triton stops a whole
+warpgroup before and after it arrives at an mbarrier, so the main loops arrive only at named ones.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-FIRST_TURN_BARRIER = gl.constexpr(12)
-"""Of the 16 named barriers, Triton takes the lowest few."""
+FIRST_NAME = gl.constexpr(6)
+"""Triton takes those below."""
+FIRST_TURN = gl.constexpr(13)
+
+
+class Named(NamedTuple):
+    """Named barriers from `first`, at which some warpgroups arrive and one warp waits."""
+
+    first: Any
+    groups: Any
 
 
 class Channel(NamedTuple):
     slots: Any
     full: Any
     free: Any
+
+
+@gluon.jit
+def arrive(name: gl.tensor, threads: gl.tensor) -> None:
+    operands = [gl.to_tensor(name), gl.to_tensor(threads)]
+    gl.inline_asm_elementwise("bar.arrive $1, $2; mov.b32 $0, 0;", "=r,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def meet(name: gl.tensor, threads: gl.tensor) -> None:
+    """Arrives, and waits until this many threads have."""
+    operands = [gl.to_tensor(name), gl.to_tensor(threads)]
+    gl.inline_asm_elementwise("bar.sync $1, $2; mov.b32 $0, 0;", "=r,r,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit
@@ -34,13 +58,27 @@ def open_channel(slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, READE
 
 
 @gluon.jit
-def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
-    return (count.to(gl.uint32) % channel.full.shape[0]).to(gl.int32)
+def open_inbox(slots: gl.shared_memory_descriptor, READERS: gl.constexpr, NAME: gl.constexpr) -> Channel:
+    """From one warp to some warpgroups. It takes a named barrier for each slot, and must be `drain`ed."""
+    STAGES: gl.constexpr = slots.shape[0]
+    return Channel(slots, barriers(STAGES, 1), Named(NAME, READERS))
 
 
 @gluon.jit
-def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
-    return (count.to(gl.uint32) // channel.full.shape[0] & 1).to(gl.int32)
+def open_outbox(slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, NAME: gl.constexpr) -> Channel:
+    """From a warpgroup to one warp. It takes a named barrier for each stage."""
+    return Channel(slots, Named(NAME, 1), barriers(STAGES, 1))
+
+
+@gluon.jit
+def _ring(channel: Channel) -> gl.shared_memory_descriptor:
+    """One of the two signals is always a ring of mbarriers, as long as the channel has stages."""
+    return channel.free if isinstance(channel.full, gl.tuple) else channel.full
+
+
+@gluon.jit
+def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % _ring(channel).shape[0]).to(gl.int32)
 
 
 @gluon.jit
@@ -49,9 +87,28 @@ def slot(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def _signal(channel: Channel, signal: gl.base_value, count: gl.tensor) -> None:
+    if isinstance(signal, gl.tuple):
+        arrive(signal.first + stage_of(channel, count), 128 * signal.groups + 32)
+    else:
+        mbarrier.arrive(signal.index(stage_of(channel, count)))
+
+
+@gluon.jit
+def _wait(channel: Channel, signal: gl.base_value, count: gl.tensor, LAST_ROUND: gl.constexpr) -> None:
+    """For the signal of this message, or of the one before it in the same slot."""
+    if isinstance(signal, gl.tuple):
+        if not LAST_ROUND or count >= _ring(channel).shape[0]:
+            meet(signal.first + stage_of(channel, count), 128 * signal.groups + 32)
+    else:  # A new mbarrier lets a wait for phase 1 pass.
+        phase = (count.to(gl.uint32) // _ring(channel).shape[0] & 1).to(gl.int32)
+        mbarrier.wait(signal.index(stage_of(channel, count)), phase ^ 1 if LAST_ROUND else phase)
+
+
+@gluon.jit
 def reserve(channel: Channel, count: gl.tensor) -> None:
-    """Writer: waits until the slot is free. A new barrier lets a wait for phase 1 pass, so the first round does not."""
-    mbarrier.wait(channel.free.index(stage_of(channel, count)), _phase(channel, count) ^ 1)
+    """Writer: waits until the slot is free."""
+    _wait(channel, channel.free, count, True)
 
 
 @gluon.jit
@@ -65,33 +122,37 @@ def announce(channel: Channel, count: gl.tensor, BYTES: gl.constexpr) -> gl.shar
 
 @gluon.jit
 def send(channel: Channel, count: gl.tensor) -> None:
-    """Writer: the slot is filled, by ordinary stores. The fence shows them to TMA and to the tensor cores."""
-    fence_async_shared()
-    mbarrier.arrive(channel.full.index(stage_of(channel, count)))
+    """Writer: the slot is filled, by ordinary stores. A reader that hands it to TMA needs a fence first."""
+    _signal(channel, channel.full, count)
+
+
+@gluon.jit
+def drain(channel: Channel, count: gl.tensor) -> None:
+    """Writer: waits until every slot is free, which leaves the named barriers as they were found."""
+    for later in range(_ring(channel).shape[0]):
+        reserve(channel, count + later)
 
 
 @gluon.jit
 def receive(channel: Channel, count: gl.tensor) -> None:
     """Reader: waits until the slot is full."""
-    mbarrier.wait(channel.full.index(stage_of(channel, count)), _phase(channel, count))
+    _wait(channel, channel.full, count, False)
 
 
 @gluon.jit
 def release(channel: Channel, count: gl.tensor) -> None:
     """Reader: has finished with the slot."""
-    mbarrier.arrive(channel.free.index(stage_of(channel, count)))
+    _signal(channel, channel.free, count)
 
 
 @gluon.jit
 def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    """A turn goes round the warpgroups, like a channel that carries nothing."""
+    """A turn goes round the warpgroups, like a message that carries nothing."""
     if GROUPS > 1:
-        barrier = gl.to_tensor(FIRST_TURN_BARRIER + GROUP)
-        gl.inline_asm_elementwise("bar.sync $1, 256; mov.b32 $0, 0;", "=r,r", [barrier], gl.int32, False, 1)
+        meet(FIRST_TURN + GROUP, 256)
 
 
 @gluon.jit
 def pass_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
     if GROUPS > 1:
-        barrier = gl.to_tensor(FIRST_TURN_BARRIER + (GROUP + 1) % GROUPS)
-        gl.inline_asm_elementwise("bar.arrive $1, 256; mov.b32 $0, 0;", "=r,r", [barrier], gl.int32, False, 1)
+        arrive(FIRST_TURN + (GROUP + 1) % GROUPS, 256)

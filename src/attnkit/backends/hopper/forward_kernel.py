@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from attnkit.backends.hopper import fp8
 from attnkit.backends.hopper.board import Tickets, close_board, first_ticket, next_ticket, open_board, post, tickets_of
-from attnkit.backends.hopper.channels import open_channel
+from attnkit.backends.hopper.channels import FIRST_NAME, drain, open_channel, open_inbox
 from attnkit.backends.hopper.forward_loop import Call, Shared, attend, key_slice, step_count
 from attnkit.backends.hopper.products import constant, spans_of, tile_width
 from attnkit.backends.hopper.staged_terms import open_term, send_term, term_maps
@@ -27,7 +27,7 @@ from attnkit.backends.hopper.transfers import (
     token_map,
 )
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
-from attnkit.backends.launch import Descriptor, launch
+from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.quantise import quantised, rounded
 from attnkit.backends.passes.tile_lists import list_keys
@@ -67,7 +67,7 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
 
     results = Results(None if by_tma else strided(outputs.out, shape, v_dim), *(by_row(x, shape) for x in outputs[1:]))
     listed = list_keys(plan, problem, tiles.keys // tiles.slices)
-    constants = map(gl.constexpr, (tiles.groups, tiles.keys, tiles.slices, tiles.stages, dim, v_dim, tiles.early))
+    constants = map(gl.constexpr, (tiles.groups, tiles.keys, tiles.slices, tiles.stages, dim, v_dim))
     call = Call(batch_of(problem), terms_of(problem), listed, scales, results, *map(constant, spans), *constants)
     queries = 64 * tiles.groups
     schedule = schedule_of(problem, problem.heads, problem.queries, queries)
@@ -96,17 +96,19 @@ def hopper_forward(
     call: Call,
     schedule: Schedule,
     tickets: Tickets,
+    EARLY: gl.constexpr,
 ) -> None:
     V_TILE: gl.constexpr = [call.KEYS, call.DV] if call.scales is None else [call.DV, call.KEYS]
     shared = Shared(
         open_board(call.GROUPS),
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
-        open_channel(allocate_tiles(k_map, call.STAGES, [call.KEYS, call.D]), call.STAGES, call.GROUPS),
-        open_channel(allocate_tiles(v_map, call.STAGES, V_TILE), call.STAGES, call.GROUPS),
+        open_inbox(allocate_tiles(k_map, call.STAGES, [call.KEYS, call.D]), call.GROUPS, FIRST_NAME),
+        open_inbox(allocate_tiles(v_map, call.STAGES, V_TILE), call.GROUPS, FIRST_NAME + call.STAGES),
         open_term(bias_map, call.GROUPS),
         open_term(mask_map, call.GROUPS),
     )
     fence_async_shared()
+    await_earlier(EARLY)
     out = () if out_map is None else (out_map, allocate_tiles(out_map, call.GROUPS))
     if call.GROUPS == 1:
         gl.warp_specialize(
@@ -165,6 +167,8 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
             items += 1
         ticket = next_ticket(tickets, ticket)
     close_board(shared.board, items)
+    drain(shared.k, count)
+    drain(shared.v, count)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """What a warpgroup of the Hopper forward does with its 64 queries. `_sweep` is the main loop.
 
-It keeps two products in flight, the next tile's q . k and the last tile's p . v, and does its softmax while they run.
-The warpgroups also take turns to issue theirs, so that one's softmax falls under another's products.
+It issues two products at once, this tile's q . k and the last tile's p . v, and starts its softmax while the second
+runs. The warpgroups take turns to issue theirs, so that one's softmax falls under another's products.
 """
 
 from typing import Any, NamedTuple
@@ -13,12 +13,23 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkit.backends.hopper import fp8
 from attnkit.backends.hopper.board import NO_MORE, read
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release, slot
-from attnkit.backends.hopper.products import finished, packed, result_layout, scaled, start_scores, start_sums, unpacked, zeros
+from attnkit.backends.hopper.products import (
+    by_rows,
+    computed,
+    finished,
+    packed,
+    result_layout,
+    scaled,
+    start_scores,
+    start_sums,
+    unpacked,
+    zeros,
+)
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
 from attnkit.backends.hopper.transfers import key_extent, query_rows, store
 from attnkit.backends.tiles.dropout import dropped, kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down, unsplit
-from attnkit.backends.tiles.scores import alibi_slope, capped, load_term, masked, only_visible, with_terms
+from attnkit.backends.tiles.scores import alibi_slope, capped, masked, only_visible, with_terms
 from attnkit.backends.tiles.sequences import Sequence, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import LOWEST, absorb, conclude
 from attnkit.backends.tiles.strided import store_rows
@@ -41,7 +52,6 @@ class Call(NamedTuple):
     STAGES: Any
     D: Any
     DV: Any
-    EARLY: Any
 
 
 class Shared(NamedTuple):
@@ -74,10 +84,14 @@ def step_count(call: Call, first: gl.tensor, last: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def key_slice(call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor, step: gl.tensor, last: gl.tensor) -> tuple:
+def key_slice(
+    call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor, step: gl.tensor, last: gl.tensor
+) -> tuple:
     """Where a step's keys start and stop, and its flags. A slice past the walk's end is empty."""
     SIZE: gl.constexpr = call.KEYS // call.SLICES
-    tile, flags = tile_of(call.listed, sequence, head, row, step if call.SLICES == 1 else gl.minimum(step, last - 1), SIZE)
+    tile, flags = tile_of(
+        call.listed, sequence, head, row, step if call.SLICES == 1 else gl.minimum(step, last - 1), SIZE
+    )
     start, stop = key_extent(sequence, tile, SIZE, call.batch.LATE_START and call.scales is None)
     return start, stop if call.SLICES == 1 else gl.where(step < last, stop, start), flags
 
@@ -109,8 +123,7 @@ def attend(call: Call, shared: Shared, out: gl.tuple, GROUP: gl.constexpr) -> No
             receive(shared.q, asked)
             if mine > 0:
                 rows = Rows(sequence, head, first, walk, whole, slope, stream, gain)
-                state = (row_max, row_sum, row_max)
-                sums, row_max, row_sum = _sweep(call, shared, rows, sums, state, asked, count - mine, mine, GROUP)
+                sums, row_max, row_sum = _sweep(call, shared, rows, sums, row_max, asked, count - mine, mine, GROUP)
             else:
                 release(shared.q, asked)
             asked += call.GROUPS
@@ -130,7 +143,7 @@ def _sweep(
     shared: Shared,
     rows: Rows,
     sums: gl.tuple,
-    state: gl.tuple,
+    row_max: gl.tensor,
     asked: gl.tensor,
     count: gl.tensor,
     steps: gl.tensor,
@@ -142,8 +155,7 @@ def _sweep(
     products = warpgroup_mma_wait(0, deps=[start_scores(q, slot(shared.k, count), call.k_spans)])
     release(shared.k, count)
     s, place = _scores(call, shared, rows, products, count, steps - 1, GROUP)
-    e, decay, state = _weigh(call, rows, s, place, state)
-    weights = _pack(e, q.dtype)
+    weights, decay, maxima, row_sums = _weigh(call, rows, s, gl.max(s, 1), place, (row_max, row_max), q.dtype)
     for index in range(1, steps):
         last, count, owed = count, count + 1, decay
         receive(shared.k, count)
@@ -155,24 +167,20 @@ def _sweep(
         products = warpgroup_mma_wait(len(next_sums), deps=[next_products])
         release(shared.k, count)
         s, place = _scores(call, shared, rows, products, count, steps - 1 - index, GROUP)
-        if call.EARLY:
-            tile_max = gl.max(s, 1)
-            receive(shared.v, last)
-            done, tile_max = finished(next_sums), finished((tile_max,))[0]
-            release(shared.v, last)
-            e, decay, state = _weigh(call, rows, s, place, state)
-        else:
-            e, decay, state = _weigh(call, rows, s, place, state)
-            receive(shared.v, last)  # Passes at once. Without a branch here, ptxas moves the next wait above the softmax.
-            done, e = finished(next_sums), finished((e,))[0]
-            release(shared.v, last)
-        weights = _pack(e, q.dtype)
+        tile_max = computed(gl.max(s, 1), count)
+        done = finished(next_sums)
+        release(shared.v, last)
+        weights, decay, maxima, tile_sums = _weigh(call, rows, s, tile_max, place, maxima, q.dtype)
+        row_sums = row_sums * by_rows(decay, row_sums) + tile_sums
         sums = scaled(done, decay) if call.scales is None else fp8.add_values(sums, owed, done)
     release(shared.q, asked)
     receive(shared.v, count)
     done = finished(_start_values(call, weights, slot(shared.v, count), sums))
     release(shared.v, count)
-    return done if call.scales is None else fp8.add_values(sums, decay, done), state[0], state[1]
+    row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout, assert_trivial=True)
+    if call.scales is not None:
+        done, row_sum = fp8.add_values(sums, decay, done), row_sum * 2.0**-fp8.HEADROOM
+    return done, maxima[0], row_sum
 
 
 @gluon.jit
@@ -195,39 +203,39 @@ def _scores(
         second = (offsets & 64 != 0)[None, :]
         start, stop, flags = gl.where(second, other[0] - 64, start), gl.where(second, other[1], stop), flags | other[2]
     place = Place(down(rows.first, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))), across(start, offsets))
+    edge = at_edge(rows.walk, step) | at_edge(rows.walk, step + call.SLICES - 1)
 
     if call.scales is not None and not call.terms.BARE:
         products *= rows.gain[:, None]
     if call.terms.bias is None:
         s = with_terms(capped(products, call.terms), call.terms, sequence, place, rows.slope, None)
     else:
-        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, GROUP, LAYOUT, False)
+        bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, edge, GROUP, False)
         s = with_terms(capped(products, call.terms), call.terms, sequence, place, rows.slope, bias)
-    if call.listed is not None and call.listed.OWNER == 0:
-        if flags != 0:
-            s = masked(s, call.terms, load_term(call.terms.mask, call.batch, sequence, head, place, True))
-    elif call.terms.mask is not None:
-        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, GROUP, LAYOUT, False)
-        s = masked(s, call.terms, mask)
-    if at_edge(rows.walk, step) | at_edge(rows.walk, step + call.SLICES - 1):
+    if call.terms.mask is not None:
+        if call.listed is None or call.listed.OWNER != 0 or flags != 0:
+            mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, edge, GROUP, False)
+            s = masked(s, call.terms, mask)
+    if edge:
         s = only_visible(s, call.batch, sequence, place, stop)
     return s, Place(place.query, unsplit(place.key)) if call.batch.LATE_START else place
 
 
 @gluon.jit
-def _weigh(call: Call, rows: Rows, s: gl.tensor, place: Place, state: gl.tuple) -> tuple:
-    """From scores to their weights, the factor by which earlier ones shrink, and the softmax's new state."""
+def _weigh(
+    call: Call, rows: Rows, s: gl.tensor, tile_max: gl.tensor, place: Place, maxima: gl.tuple, dtype: gl.constexpr
+) -> tuple:
+    """The packed weights, the factor by which earlier ones shrink, the new maxima, and each thread's sums."""
     if call.scales is None:
-        e, decay, row_max, row_sum = absorb(s, state[0], state[1], call.terms)
-        state = (row_max, row_sum, state[2])
+        e, decay, row_max = absorb(s, tile_max, maxima[0], call.terms)
+        maxima = (row_max, maxima[1])
     else:  # The gain joins the exponential's multiply-add, unless a term had to see true scores.
-        e, decay, state = fp8.absorb(s, rows.gain if call.terms.BARE else gl.full_like(rows.gain, 1.0), state, call.terms)
-    return dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place)), decay, state
-
-
-@gluon.jit
-def _pack(e: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    return fp8.packed(e) if dtype == gl.float8e4nv else packed(e, dtype)
+        gain = rows.gain if call.terms.BARE else gl.full_like(rows.gain, 1.0)
+        e, decay, maxima = fp8.absorb(s, tile_max, gain, maxima, call.terms)
+    # A row is spread over four threads, which need not add up their shares until the end.
+    sums = gl.sum(gl.sum(e.reshape(64, call.KEYS // 8, 4, 2), 3), 1)
+    e = dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place))
+    return packed(e, dtype) if call.scales is None else fp8.packed(e), decay, maxima, sums
 
 
 @gluon.jit
@@ -255,7 +263,13 @@ def _skip(call: Call, shared: Shared, count: gl.tensor, has_turn: gl.tensor, GRO
 
 @gluon.jit
 def _store(
-    call: Call, out: gl.tuple, result: gl.tuple, sequence: Sequence, head: gl.tensor, first: gl.tensor, GROUP: gl.constexpr
+    call: Call,
+    out: gl.tuple,
+    result: gl.tuple,
+    sequence: Sequence,
+    head: gl.tensor,
+    first: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> None:
     """By TMA, up to 128 columns at a time, if `out` holds a map and its tiles."""
     for at in gl.static_range(len(result)):

@@ -54,21 +54,20 @@ def channel_gains(scales: Scales, batch: Batch, sequence: Sequence, head: gl.ten
 
 
 @gluon.jit
-def absorb(s: gl.tensor, gain: gl.tensor, state: gl.tuple, terms: Terms) -> tuple:
+def absorb(s: gl.tensor, tile_max: gl.tensor, gain: gl.tensor, maxima: gl.tuple, terms: Terms) -> tuple:
     """The online softmax of gain * s, with a reference that may fall as well as rise.
 
     e4m3 spans 17 powers of 2. Measured from the row's maximum, a long tail of small weights would round to nothing.
     """
-    reference, row_sum, peak = state
-    tile_max = in_powers(gl.max(s, 1), terms) * gain
+    reference, peak = maxima
+    tile_max = in_powers(tile_max, terms) * gain
     peak = gl.maximum(peak, tile_max)
     new = gl.maximum(tile_max, peak - DEPTH)
     if terms.FOLDED:
         weights = gl.exp2(s * in_powers(gain, terms)[:, None] - (new - HEADROOM)[:, None])
     else:
         weights = gl.exp2((s - new[:, None]) * LOG2E + HEADROOM)
-    decay = power(reference - new, terms)
-    return weights, decay, (new, row_sum * decay + gl.sum(weights, 1) * 2.0**-HEADROOM, peak)
+    return weights, power(reference - new, terms), (new, peak)
 
 
 @gluon.jit
@@ -83,7 +82,10 @@ def packed(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unpacked(words: gl.tensor) -> gl.tensor:
-    even, odd = gl.join(words.to(gl.int8), (words >> 16).to(gl.int8)), gl.join((words >> 8).to(gl.int8), (words >> 24).to(gl.int8))
+    even, odd = (
+        gl.join(words.to(gl.int8), (words >> 16).to(gl.int8)),
+        gl.join((words >> 8).to(gl.int8), (words >> 24).to(gl.int8)),
+    )
     return gl.join(even, odd).reshape(64, 4 * words.shape[1]).to(gl.float8e4nv, bitcast=True)
 
 

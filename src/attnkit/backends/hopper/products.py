@@ -82,7 +82,9 @@ def packed(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Undoes that, at no cost."""
-    return gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
+    return (
+        gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
+    )
 
 
 @gluon.jit
@@ -92,6 +94,19 @@ def finished(started: gl.tuple, NEWER: gl.constexpr = 0) -> tuple:
     for at in gl.static_range(len(started)):
         result += (warpgroup_mma_wait(NEWER, deps=[started[at]]),)
     return result
+
+
+@gluon.jit
+def computed(x: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """Waits for all products, but only once x is worked out.
+
+    ptxas moves a wait up as far as the last branch, so here is one, never taken.
+    """
+    BRANCH: gl.constexpr = (
+        "{ .reg .pred p; stay: setp.lt.s32 p, $1, 0; @p nanosleep.u32 1; @p bra stay; mov.b32 $0, 0; }"
+    )
+    gl.inline_asm_elementwise(BRANCH, "=r,r", [count], gl.int32, False, 1)
+    return warpgroup_mma_wait(0, deps=[x])
 
 
 @gluon.jit

@@ -1,8 +1,8 @@
 """How dq is summed over the programs that own its keys.
 
-dq is cut into *pieces* of 64 queries by up to 64 columns. A warpgroup's share of one is added to an fp32 buffer,
-as a rule by TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
-registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
+dq is cut into *pieces* of 64 queries by up to 64 columns. A warpgroup's share of one is added to an fp32 buffer, as a
+rule by TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the
+warpgroup's registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
 
 For a repeatable sum, each piece has a counter that admits the key tiles in rising order. The first then stores and
 does not add, so the buffer needs no clearing.
@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkit.backends.hopper.versions import barrier
-from attnkit.backends.launch import Descriptor, launch
+from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.row_stats import RowStats, stats_tile
 from attnkit.backends.tiles.schedule import Schedule, lane_tiles, lanes, query_work, schedule_of
 from attnkit.backends.tiles.sequences import Batch, bare_batch, open_sequence, query_origin
@@ -99,7 +99,11 @@ def add_piece(sums: gl.tensor, pieces: Pieces, piece: gl.tensor, turn: gl.tensor
     """From a warpgroup's registers. A warp has 8 lines, and each of its threads four floats of a line."""
     lines = in_register_order(dq)
     rows = gl.arange(0, lines.shape[0], gl.SliceLayout(1, lines.type.layout))[:, None]
-    at = sums + piece.to(gl.int64) * (64 * 64) + (rows * LINE + gl.arange(0, LINE, gl.SliceLayout(0, lines.type.layout))[None, :])
+    at = (
+        sums
+        + piece.to(gl.int64) * (64 * 64)
+        + (rows * LINE + gl.arange(0, LINE, gl.SliceLayout(0, lines.type.layout))[None, :])
+    )
     await_turn(pieces, piece, turn)
     if turn == 0:
         gl.store(at, lines)
@@ -110,8 +114,16 @@ def add_piece(sums: gl.tensor, pieces: Pieces, piece: gl.tensor, turn: gl.tensor
 
 @triton.jit
 def _finish_dq(
-    sums: tl.tensor, pieces: Pieces, stats: RowStats, batch: Batch, schedule: Schedule, dq: Strided, scale: tl.tensor
+    sums: tl.tensor,
+    pieces: Pieces,
+    stats: RowStats,
+    batch: Batch,
+    schedule: Schedule,
+    dq: Strided,
+    scale: tl.tensor,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_earlier(EARLY)
     # Backwards, to start with what the main kernel left in L2.
     work = query_work(schedule, batch, schedule.total - 1 - tl.program_id(0), stats.BLOCK)
     sequence = open_sequence(batch, work.sequence)

@@ -5,13 +5,12 @@ Q. One that broadcasts, or whose rows TMA cannot address, is read from global me
 """
 
 from dataclasses import replace
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnkit.backends.hopper.channels import Channel, announce, open_channel, receive, release, stage_of
-from attnkit.backends.hopper.transfers import TensorMap, DTYPES, swizzled
+from attnkit.backends.hopper.transfers import DTYPES, TensorMap, swizzled
 from attnkit.backends.hopper.versions import tma_load
 from attnkit.backends.launch import Descriptor
 from attnkit.backends.tiles.places import Place
@@ -61,7 +60,7 @@ def term_maps(problem: Problem, queries: int, keys: int, room: int) -> list[Desc
 
 
 @gluon.jit
-def open_term(term_map: TensorMap, GROUPS: gl.constexpr) -> Channel:
+def open_term(term_map: TensorMap, GROUPS: gl.constexpr) -> tuple:
     """A channel whose messages hold a tile for each warpgroup, or an empty tuple for a term that is not staged."""
     channel = ()
     if term_map is not None:
@@ -74,7 +73,15 @@ def open_term(term_map: TensorMap, GROUPS: gl.constexpr) -> Channel:
 
 @gluon.jit
 def send_term(
-    channel: Channel, count: gl.tensor, term_map: TensorMap, term: Strided, sequence: Sequence, head: gl.tensor, row: gl.tensor, key: gl.tensor, BY_KEY: gl.constexpr
+    channel: Channel,
+    count: gl.tensor,
+    term_map: TensorMap,
+    term: Strided,
+    sequence: Sequence,
+    head: gl.tensor,
+    row: gl.tensor,
+    key: gl.tensor,
+    BY_KEY: gl.constexpr,
 ) -> None:
     """The warpgroups' tiles lie side by side if BY_KEY, and one above the other if not."""
     if term_map is not None:
@@ -84,7 +91,12 @@ def send_term(
         barrier = announce(channel, count, GROUPS * term_map.block_type.nbytes)
         for group in gl.static_range(GROUPS):
             tile = channel.slots.index(stage_of(channel, count) * GROUPS + group)
-            tma_load(term_map, [outer, row + (0 if BY_KEY else 64 * group), key + (64 * group if BY_KEY else 0)], barrier, tile)
+            tma_load(
+                term_map,
+                [outer, row + (0 if BY_KEY else 64 * group), key + (64 * group if BY_KEY else 0)],
+                barrier,
+                tile,
+            )
 
 
 @gluon.jit
@@ -103,13 +115,17 @@ def take_term(
     sequence: Sequence,
     head: gl.tensor,
     place: Place,
+    edge: gl.tensor,
     GROUP: gl.constexpr,
-    LAYOUT: gl.constexpr,
     BY_KEY: gl.constexpr,
 ) -> gl.tensor:
     """This warpgroup's tile, transposed if BY_KEY."""
+    LAYOUT: gl.constexpr = place.key.at.type.layout
     if len(channel) == 0:
-        tile = load_term(term, batch, sequence, head, place, True)
+        if edge:
+            tile = load_term(term, batch, sequence, head, place, True)
+        else:  # With no bound to check, the loads can be wider.
+            tile = load_term(term, batch, sequence, head, place, False)
     else:
         receive(channel, count)
         stored = channel.slots.index(stage_of(channel, count) * (channel.slots.shape[0] // STAGES) + GROUP)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.hopper.channels import Channel, announce, slot
 from attnkit.backends.hopper.versions import reinterpret, tma_load, tma_store
@@ -27,11 +27,15 @@ from attnkit.plan import Plan
 from attnkit.problem import E4M3, Problem
 from attnkit.view import ALIGNMENT, Shape, View
 
-TensorMap = tma.tensor_descriptor
-
 FAR = gl.constexpr(2**30)
 
-DTYPES = {E4M3: gl.float8e4nv, torch.bool: gl.uint8, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+DTYPES = {
+    E4M3: gl.float8e4nv,
+    torch.bool: gl.uint8,
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.float32: gl.float32,
+}
 
 
 def swizzled(block: Shape, dtype: torch.dtype) -> Any:

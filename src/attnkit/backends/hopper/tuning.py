@@ -9,14 +9,13 @@ from attnkit.problem import E4M3, Problem
 
 class ForwardTiles(NamedTuple):
     groups: int
-    """Warpgroups, with 64 queries each."""
+    """Warpgroups, with 64 queries each. With only one, two programs share an SM."""
     keys: int
     stages: int
     slices: int = 1
     """Runs of keys in a tile."""
     term_room: int = 8
     """Bytes of shared memory for each score of a mask or bias."""
-    early: int = 0
 
 
 class BackwardTiles(NamedTuple):
@@ -34,7 +33,7 @@ FORWARD = {
     128: ForwardTiles(2, 128, 2),
     256: ForwardTiles(2, 64, 2, term_room=0),
 }
-FP8 = ForwardTiles(2, 128, 3, slices=2, term_room=0)
+FP8 = ForwardTiles(2, 128, 2, slices=2, term_room=0)
 BACKWARD = {
     32: BackwardTiles(128, 3, 6),
     64: BackwardTiles(128, 3, 6),
@@ -61,8 +60,10 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
         tiles = tiles._replace(groups=2)
     if tiles.term_room and staged_bytes(problem) > (0 if width == 128 else 3):
         tiles = tiles._replace(keys=64 if staged_bytes(problem) <= 5 else 32)
-    if options.block_q == 64:  # Two programs then share an SM.
-        tiles = tiles._replace(groups=1, keys=tiles.keys if tiles.slices == 2 else min(tiles.keys, 64), stages=2)
+    if width == 32 and 0 < staged_bytes(problem) <= 2:  # Two programs on an SM hide each other's waits for the terms.
+        tiles = tiles._replace(groups=1)
+    if options.block_q == 64:
+        tiles = tiles._replace(groups=1, keys=tiles.keys if tiles.slices == 2 else min(tiles.keys, 64))
     if options.block_k and tiles.keys > options.block_k:
         tiles = tiles._replace(slices=2, term_room=0)
     return tiles

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
+from attnkit.backends.launch import await_earlier, launch
 from attnkit.backends.tiles.e4m3 import is_native, to_e4m3
 from attnkit.backends.tiles.pages import Pages, locate, pages_of
 from attnkit.backends.tiles.scores import descale
@@ -51,7 +51,11 @@ def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: 
         tables = (by_row(table.widen(3), ()) for table in (cos, sin))
         rotary = Rotary(*tables, *cos.shape, int(problem.windowed), tl.constexpr(interleaved))
         q, rows = plan.empty(q.shape, q.dtype), max(rows, problem.queries * problem.heads)
-    moves = (rotary and move(inputs.q, q, None), move(k, inputs.k, inputs.k_descale), move(v, inputs.v, inputs.v_descale))
+    moves = (
+        rotary and move(inputs.q, q, None),
+        move(k, inputs.k, inputs.k_descale),
+        move(v, inputs.v, inputs.v_descale),
+    )
     tiles = triton.cdiv(rows, ROWS.value)
     batch = batch_of(problem)._replace(left=None, right=None, key_start=None)
     arguments = (*moves, rotary, batch, pages_of(problem), tiles, is_native(problem.machine))
@@ -61,8 +65,17 @@ def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: 
 
 @triton.jit
 def _append(
-    q: Move, k: Move, v: Move, rotary: Rotary, batch: Batch, pages: Pages, tiles: tl.tensor, NATIVE: tl.constexpr
+    q: Move,
+    k: Move,
+    v: Move,
+    rotary: Rotary,
+    batch: Batch,
+    pages: Pages,
+    tiles: tl.tensor,
+    NATIVE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_earlier(EARLY)
     sequence = open_sequence(batch, tl.program_id(0) // tiles)
     pair = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
     length = clamp(tl.load(plane(batch.key_end, sequence.batch, 0)), -batch.appended, batch.keys)

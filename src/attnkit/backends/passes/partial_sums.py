@@ -22,7 +22,9 @@ def head_splits(problem: Problem, block: int) -> int:
 
 
 @contextmanager
-def key_gradient_parts(plan: Plan, gradients: Gradients[View], splits: int, summed: bool = False) -> Iterator[tuple[View, ...]]:
+def key_gradient_parts(
+    plan: Plan, gradients: Gradients[View], splits: int, summed: bool = False
+) -> Iterator[tuple[View, ...]]:
     """dk and dv with `splits` heads in place of each. The steps that add them up follow the block's own.
 
     `summed` parts are fp32 zeros, for a kernel that adds to them.

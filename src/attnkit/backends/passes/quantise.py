@@ -111,7 +111,9 @@ def _round(
     launch(plan, machine, _round_keys, schedule.total, call, k, v, schedule)
     shifts = problem.by_row(plan.empty(problem.lse_shape, torch.float32)) if centred else None
     schedule = schedule_of(problem, problem.heads, problem.queries, BLOCK.value)._replace(section=1, shortfall=0)
-    launch(plan, machine, _round_queries, schedule.total, call, q, gains, by_row(shifts, shape), problem.scale, schedule)
+    launch(
+        plan, machine, _round_queries, schedule.total, call, q, gains, by_row(shifts, shape), problem.scale, schedule
+    )
     return scales, shifts
 
 
@@ -157,7 +159,9 @@ def _survey(call: Call, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -
 
 
 @triton.jit
-def scales_at(scales: tl.tensor, batch: Batch, sequence: Sequence, kv_head: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def scales_at(
+    scales: tl.tensor, batch: Batch, sequence: Sequence, kv_head: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     return scales + (sequence.batch.to(tl.int64) * (batch.heads // batch.group) + kv_head) * (PLANES * WIDTH)
 
 
@@ -237,7 +241,9 @@ def _round_keys(call: Call, k: Side, v: Side, schedule: Schedule) -> None:
 
 
 @triton.jit
-def _round_queries(call: Call, q: Side, gains: tl.tensor, shifts: Strided, scale: tl.tensor, schedule: Schedule) -> None:
+def _round_queries(
+    call: Call, q: Side, gains: tl.tensor, shifts: Strided, scale: tl.tensor, schedule: Schedule
+) -> None:
     work = query_work(schedule, call.batch, tl.program_id(0), BLOCK)
     sequence, head = open_sequence(call.batch, work.sequence), work.head
     if work.tile * BLOCK >= sequence.queries:

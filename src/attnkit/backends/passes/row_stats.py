@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import Long, Multiple, launch
+from attnkit.backends.launch import Long, Multiple, await_earlier, launch
 from attnkit.backends.tiles.schedule import Schedule, lane_block, lane_tiles, lanes, query_work, schedule_of
 from attnkit.backends.tiles.scores import LOG2E, Terms, terms_of
 from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
@@ -92,7 +92,9 @@ def _prepare_rows(
     terms: Terms,
     schedule: Schedule,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_earlier(EARLY)
     for index in tl.static_range(len(cleared)):
         own = cleared[index][0] + tl.program_id(0).to(tl.int64) * cleared[index][1]
         tl.store(own + tl.arange(0, cleared[index][1]), 0)
@@ -108,7 +110,9 @@ def _prepare_rows(
     for first in tl.static_range(0, WIDTH, CHUNK):
         columns = first + tl.arange(0, CHUNK)[None, :]
         out = load_rows(saved.out, query_origin(saved.out, sequence, work.head), rows[:, None], columns, live[:, None])
-        dout = load_rows(saved.dout, query_origin(saved.dout, sequence, work.head), rows[:, None], columns, live[:, None])
+        dout = load_rows(
+            saved.dout, query_origin(saved.dout, sequence, work.head), rows[:, None], columns, live[:, None]
+        )
         delta += tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 

@@ -35,7 +35,7 @@ def list_keys(plan: Plan, problem: Problem, block: int) -> TileList | None:
 def list_queries(problem: Problem) -> TileList | None:
     """What a block of keys walks."""
     by_key = problem.inputs.by_key
-    return by_key and tile_list(problem, by_key, problem.options.block_k, problem.options.block_q)
+    return None if by_key is None else tile_list(problem, by_key, problem.options.block_k, problem.options.block_q)
 
 
 def list_blocks(plan: Plan, machine: Machine, block_map: View, rows: int = 1, columns: int = 1) -> View:

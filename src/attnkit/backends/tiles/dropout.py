@@ -37,7 +37,9 @@ def open_stream(dropout: Dropout, sequence: Sequence, head: tl.tensor) -> tuple:
     if dropout is not None:
         seed_low, seed_high = halves(tl.load(dropout.state))
         offset_low, offset_high = halves(tl.load(dropout.state + dropout.stride))
-        stream = philox4(offset_low, offset_high, sequence.batch.to(tl.uint32), tl.cast(head, tl.uint32), seed_low, seed_high)
+        stream = philox4(
+            offset_low, offset_high, sequence.batch.to(tl.uint32), tl.cast(head, tl.uint32), seed_low, seed_high
+        )
     return stream
 
 

@@ -92,7 +92,13 @@ def deal(schedule: Schedule, ticket: tl.tensor) -> tuple:
 
 @triton.jit
 def _locate(
-    schedule: Schedule, lane: tl.tensor, tile: tl.tensor, edges: Edges, size: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr
+    schedule: Schedule,
+    lane: tl.tensor,
+    tile: tl.tensor,
+    edges: Edges,
+    size: tl.tensor,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> Work:
     if edges is None:
         work = Work(lane // schedule.heads, lane % schedule.heads, tile)

@@ -100,7 +100,9 @@ def alibi_slope(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_term(term: Strided, batch: Batch, sequence: Sequence, head: tl.tensor, place: Place, EDGE: tl.constexpr) -> tl.tensor:
+def load_term(
+    term: Strided, batch: Batch, sequence: Sequence, head: tl.tensor, place: Place, EDGE: tl.constexpr
+) -> tl.tensor:
     """A tile of a mask or bias, with an axis of size 1 where it broadcasts. EDGE: the keys may run past the last."""
     pointers = plane(term, sequence.batch, head)
     if term.BY_ROW:
@@ -122,7 +124,9 @@ def capped(products: tl.tensor, terms: Terms) -> tl.tensor:
 
 
 @triton.jit
-def with_terms(s: tl.tensor, terms: Terms, sequence: Sequence, place: Place, slope: tl.tensor, bias: tl.tensor) -> tl.tensor:
+def with_terms(
+    s: tl.tensor, terms: Terms, sequence: Sequence, place: Place, slope: tl.tensor, bias: tl.tensor
+) -> tl.tensor:
     """The scores, given what `capped` returned and a tile of the bias or None."""
     if not terms.FOLDED:
         s *= terms.factor
@@ -167,7 +171,14 @@ def only_visible(s: tl.tensor, batch: Batch, sequence: Sequence, place: Place, k
 
 @triton.jit
 def scores_of(
-    products: tl.tensor, batch: Batch, terms: Terms, sequence: Sequence, head: tl.tensor, place: Place, slope: tl.tensor, EDGE: tl.constexpr
+    products: tl.tensor,
+    batch: Batch,
+    terms: Terms,
+    sequence: Sequence,
+    head: tl.tensor,
+    place: Place,
+    slope: tl.tensor,
+    EDGE: tl.constexpr,
 ) -> tuple:
     """All of the above, with the terms read from global memory: the scores, and what the two functions below need."""
     tanh = capped(products, terms)

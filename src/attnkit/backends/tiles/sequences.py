@@ -73,7 +73,7 @@ def batch_of(problem: Problem) -> Batch:
     inputs, options = problem.inputs, problem.options
 
     def edges(view: View | None) -> Edges | None:
-        return view and Edges(view, Long(view.strides[0]))
+        return None if view is None else Edges(view, Long(view.strides[0]))
 
     return Batch(
         problem.batch,
@@ -146,7 +146,9 @@ def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     if batch.appended is not None and batch.left is not None:  # A cache may hold NaN before the window.
         key_start = tl.maximum(key_start, behind)
     offset = clamp(offset, -(2**30), 2**30)
-    return Sequence(number, index, real, query_begin, queries, key_begin, keys, key_start, key_end, offset, behind, ahead)
+    return Sequence(
+        number, index, real, query_begin, queries, key_begin, keys, key_start, key_end, offset, behind, ahead
+    )
 
 
 @triton.jit

@@ -38,12 +38,10 @@ def in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
 
 
 @triton.jit
-def absorb(s: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, terms: Terms) -> tuple:
-    """Takes in a tile of scores. Returns their weights, the factor by which earlier ones shrink, and the new state."""
-    new_max = tl.maximum(row_max, in_powers(tl.max(s, 1), terms))
-    decay = power(row_max - new_max, terms)
-    weights = power(in_powers(s, terms) - new_max[:, None], terms)
-    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
+def absorb(s: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, terms: Terms) -> tuple:
+    """Takes in a tile of scores. Returns their weights, the factor that shrinks earlier ones, and the new maximum."""
+    new_max = tl.maximum(row_max, in_powers(tile_max, terms))
+    return power(in_powers(s, terms) - new_max[:, None], terms), power(row_max - new_max, terms), new_max
 
 
 @triton.jit
@@ -54,7 +52,13 @@ def row_shift(terms: Terms, sequence: Sequence, head: tl.tensor, rows: tl.tensor
 
 @triton.jit
 def conclude(
-    row_max: tl.tensor, row_sum: tl.tensor, terms: Terms, results: Results, sequence: Sequence, head: tl.tensor, rows: tl.tensor
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    terms: Terms,
+    results: Results,
+    sequence: Sequence,
+    head: tl.tensor,
+    rows: tl.tensor,
 ) -> tl.tensor:
     """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
     gain, live = keep_scale(terms.dropout), rows < sequence.queries

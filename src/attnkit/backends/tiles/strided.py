@@ -46,7 +46,7 @@ def broadcast(view: View | None, batch_shape: Shape) -> Strided | None:
 
 def by_row(view: View | None, batch_shape: Shape) -> Strided | None:
     """For a tensor shaped like the LSE."""
-    return view and _strided(view, batch_shape, 1)
+    return None if view is None else _strided(view, batch_shape, 1)
 
 
 def _strided(view: View, batch_shape: Shape, factor: int) -> Strided:
@@ -74,7 +74,7 @@ def plane(x: Strided, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The tile at `rows` [M, 1] and `columns` [1, N] from `origin`. Rows that are not `live` are 0; None means all are."""
+    """The tile at `rows` [M, 1] and `columns` [1, N] from `origin`. Rows not `live` are 0. It may be None."""
     pointers = origin + (rows * x.row + columns * x.column)
     if x.NARROW:
         tile = tl.load(pointers, mask=columns < x.width if live is None else live & (columns < x.width), other=0.0)
@@ -86,6 +86,8 @@ def load_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor
 
 
 @triton.jit
-def store_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, tile: tl.tensor) -> None:
+def store_rows(
+    x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, tile: tl.tensor
+) -> None:
     pointers = origin + (rows * x.row + columns * x.column)
     tl.store(pointers, tile, mask=live & (columns < x.width) if x.NARROW else live)

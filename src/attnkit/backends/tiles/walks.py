@@ -28,7 +28,7 @@ class TileList(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Steps `first` up to `last`. Only those outside `clear_first` up to `clear_last` touch the edge of what is seen."""
+    """Steps `first` up to `last`. Only those outside `clear_first` up to `clear_last` have hidden scores."""
 
     first: Any
     clear_first: Any

@@ -14,9 +14,9 @@ import triton.language as tl
 
 from attnkit.backends.launch import launch
 from attnkit.backends.passes.long_first import long_first
-from attnkit.backends.passes.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.passes.row_stats import RowStats, load_stats, prepare_rows, stats_origin
+from attnkit.backends.passes.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down
 from attnkit.backends.tiles.schedule import Schedule, key_work, query_work, schedule_of
@@ -25,10 +25,29 @@ from attnkit.backends.tiles.sequences import Batch, Sequence, batch_of, key_orig
 from attnkit.backends.tiles.softmax import replay, score_gradient
 from attnkit.backends.tiles.strided import Strided, store_rows
 from attnkit.backends.tiles.walks import TileList, key_walk, query_walk, tile_of
-from attnkit.backends.triton.visits import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of, walk_length, walk_step
 from attnkit.backends.triton.bias_gradient import bias_gradient
-from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_keys, load_tile, operands_of, tiled
+from attnkit.backends.triton.operands import (
+    Config,
+    Operands,
+    config_of,
+    launch_options,
+    load_keys,
+    load_tile,
+    operands_of,
+    tiled,
+)
 from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.triton.visits import (
+    CLEAR,
+    WHOLE,
+    Sparse,
+    key_axis,
+    part_keys,
+    part_length,
+    sparse_of,
+    walk_length,
+    walk_step,
+)
 from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.view import View
@@ -65,7 +84,13 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
         lengths = inputs.by_query or inputs.run_count
         schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
     keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem))
-    arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed), tiled(problem, gradients.dq))
+    arguments = (
+        *shared,
+        *keys,
+        schedule,
+        config_of(problem, tiles.owned, tiles.streamed),
+        tiled(problem, gradients.dq),
+    )
     programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
     if inputs.run_count is None:
         launch(plan, problem.machine, portable_dq, programs, *arguments, None, **options)
@@ -178,7 +203,7 @@ def portable_dkdv(
     dk_result: Strided,
     dv_result: Strided,
 ) -> None:
-    """A program owns a tile of keys for some of their query heads. Its scores are transposed: keys down, queries across."""
+    """A program owns a tile of keys for some of their query heads. Its scores have the keys down the rows."""
     work = key_work(schedule, batch, tl.program_id(0), config.KEYS)
     sequence, key = open_sequence(batch, work.sequence), work.tile * config.KEYS
     if key >= sequence.keys:

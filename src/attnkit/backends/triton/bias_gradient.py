@@ -15,7 +15,17 @@ from attnkit.backends.launch import launch
 from attnkit.backends.passes.row_stats import RowStats, load_stats, stats_origin
 from attnkit.backends.tiles.dropout import kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down
-from attnkit.backends.tiles.scores import Terms, alibi_slope, capped, load_term, masked, only_visible, terms_of, through_mask, with_terms
+from attnkit.backends.tiles.scores import (
+    Terms,
+    alibi_slope,
+    capped,
+    load_term,
+    masked,
+    only_visible,
+    terms_of,
+    through_mask,
+    with_terms,
+)
 from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import replay, score_gradient
 from attnkit.backends.tiles.strided import plane, unravel
@@ -64,9 +74,20 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     splits = min(sharers.total, triton.cdiv(4 * problem.machine.processors, programs))
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
-    arguments = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem), owners, sharers, result)
+    arguments = (
+        operands_of(problem, dout),
+        stats,
+        batch_of(problem),
+        terms_of(problem),
+        sparse_of(problem),
+        owners,
+        sharers,
+        result,
+    )
     extent, config = problem.score_shape[-2:], config_of(problem, queries, keys)
-    launch(plan, problem.machine, portable_dbias, programs * splits, *arguments, extent, config, **launch_options(tiles))
+    launch(
+        plan, problem.machine, portable_dbias, programs * splits, *arguments, extent, config, **launch_options(tiles)
+    )
     if splits > 1:
         plan.call(lambda whole, parts: whole.copy_(parts.sum(0)), dbias, parts)
 
@@ -84,13 +105,24 @@ def _share(index: tl.tensor, own: tl.tensor, extent: tl.tensor, BLOCK: tl.conste
 
 @triton.jit
 def portable_dbias(
-    x: Operands, stats: RowStats, batch: Batch, terms: Terms, sparse: Sparse, owners: Lanes, sharers: Lanes, result: Result, extent: tl.tuple, config: Config
+    x: Operands,
+    stats: RowStats,
+    batch: Batch,
+    terms: Terms,
+    sparse: Sparse,
+    owners: Lanes,
+    sharers: Lanes,
+    result: Result,
+    extent: tl.tuple,
+    config: Config,
 ) -> None:
     first_key, last_key, index = _share(tl.program_id(0), result.columns, extent[1], config.KEYS)
     first_row, last_row, index = _share(index, result.rows, extent[0], config.QUERIES)
     own_lane = unravel(index % owners.total, owners.sizes, owners.strides)
     # Where all sequences have one shape, any of them tells which tiles are hidden and where the bias ends.
-    ALIKE: tl.constexpr = batch.query_edges is None and batch.q_offsets is None and batch.key_start is None and batch.key_end is None
+    ALIKE: tl.constexpr = (
+        batch.query_edges is None and batch.q_offsets is None and batch.key_start is None and batch.key_end is None
+    )
     model = open_sequence(batch, own_lane // batch.heads)
 
     total = tl.zeros([config.QUERIES, config.KEYS], tl.float32)
@@ -136,12 +168,24 @@ def _bias_tile(terms: Terms, batch: tl.tensor, head: tl.tensor, place: Place, ex
 
 @triton.jit
 def _score_gradient(
-    x: Operands, stats: RowStats, batch: Batch, terms: Terms, sparse: Sparse, lane: tl.tensor, row: tl.tensor, key: tl.tensor, place: Place, bias: tl.tensor, config: Config
+    x: Operands,
+    stats: RowStats,
+    batch: Batch,
+    terms: Terms,
+    sparse: Sparse,
+    lane: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    place: Place,
+    bias: tl.tensor,
+    config: Config,
 ) -> tl.tensor:
     sequence, head = open_sequence(batch, lane // batch.heads), lane % batch.heads
     kv_head, start, end = head // batch.group, sequence.key_start, sequence.key_end
     q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
-    dout = load_tile(x.dout, query_origin(x.dout, sequence, head), row, 0, sequence.queries, config.QUERIES, config.DV, True)
+    dout = load_tile(
+        x.dout, query_origin(x.dout, sequence, head), row, 0, sequence.queries, config.QUERIES, config.DV, True
+    )
     k = load_tile(x.k, key_origin(x.k, sequence, kv_head), key, start, end, config.KEYS, config.D, True)
     v = load_tile(x.v, key_origin(x.v, sequence, kv_head), key, start, end, config.KEYS, config.DV, True)
     # A packed sequence may end before this tile, and then has no statistics for it.

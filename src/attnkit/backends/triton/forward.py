@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
+from attnkit.backends.launch import await_earlier, launch
 from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.quantise import rounded
 from attnkit.backends.passes.tile_lists import list_keys
@@ -69,7 +69,9 @@ def portable_forward(
     schedule: Schedule,
     split: Split,
     config: Config,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_earlier(EARLY)
     slots = tl.arange(0, config.QUERIES)
     span = config.QUERIES if split is None else config.QUERIES // split.heads
     work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
@@ -85,7 +87,7 @@ def portable_forward(
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
-        walk = share_of(walk, split, tl.program_id(0) // schedule.total)
+        walk = share_of(walk, split, batch, tl.program_id(0) // schedule.total)
     kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
     q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
     q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
@@ -101,7 +103,8 @@ def portable_forward(
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
             s = scores_of(products, batch, terms, sequence, heads, place, slope, PART != CLEAR)[0]
-            weights, decay, row_max, row_sum = absorb(s, row_max, row_sum, terms)
+            weights, decay, row_max = absorb(s, tl.max(s, 1), row_max, terms)
+            row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = dropped(weights, terms.dropout, kept(terms.dropout, stream, place)).to(q.dtype)
             v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)

@@ -11,8 +11,8 @@ from attnkit.backends.tiles.pages import Pages, key_pointers
 from attnkit.backends.tiles.scores import Terms, descale
 from attnkit.backends.tiles.sequences import Sequence
 from attnkit.backends.tiles.strided import Strided, load_rows, strided
-from attnkit.backends.triton.visits import parts_of
 from attnkit.backends.triton.tuning import Tiles, tile_width
+from attnkit.backends.triton.visits import parts_of
 from attnkit.problem import Problem
 from attnkit.view import View
 
@@ -47,7 +47,9 @@ def config_of(problem: Problem, queries: int, keys: int) -> Config:
     if problem.dtype == torch.float32 and problem.machine.kind == "cuda":
         # Three TF32 products, of the high and low parts, are as good as one in fp32 and far quicker.
         precision = "tf32" if problem.options.tf32 else "tf32x3" if max(widths) <= 128 else "ieee"
-    return Config(*map(tl.constexpr, (queries, keys, *widths, precision)), is_native(problem.machine), *parts_of(problem))
+    return Config(
+        *map(tl.constexpr, (queries, keys, *widths, precision)), is_native(problem.machine), *parts_of(problem)
+    )
 
 
 def tiled(problem: Problem, view: View) -> Strided:
@@ -65,7 +67,14 @@ def launch_options(tiles: Tiles) -> dict[str, int]:
 
 @triton.jit
 def load_tile(
-    x: Strided, origin: tl.tensor, first: tl.tensor, low: tl.tensor, high: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr
+    x: Strided,
+    origin: tl.tensor,
+    first: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tensor:
     """ROWS rows from `first`. At an EDGE those outside `low` up to `high` are not read, and give zeros."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]

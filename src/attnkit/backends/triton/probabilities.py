@@ -12,7 +12,15 @@ from attnkit.backends.tiles.scores import LOG2E, Terms, alibi_slope, scores_of, 
 from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import replay, row_shift, shift_of
 from attnkit.backends.tiles.strided import Strided, by_row
-from attnkit.backends.triton.operands import Config, Operands, config_of, like_queries, load_tile, operands_of, widen_queries
+from attnkit.backends.triton.operands import (
+    Config,
+    Operands,
+    config_of,
+    like_queries,
+    load_tile,
+    operands_of,
+    widen_queries,
+)
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.backends.triton.visits import Sparse, repeated, sparse_of
 from attnkit.plan import Plan
@@ -27,14 +35,33 @@ def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: V
     rows, columns = probs.shape[-2:]
     programs = problem.batch * problem.heads * triton.cdiv(rows, tiles.owned) * triton.cdiv(columns, tiles.streamed)
     lse, lse_rest = (by_row(view, problem.batch_shape) for view in outputs[1:])
-    arguments = (operands_of(problem), lse, lse_rest, batch_of(problem), terms_of(problem), sparse_of(problem), probs, rows, columns)
+    arguments = (
+        operands_of(problem),
+        lse,
+        lse_rest,
+        batch_of(problem),
+        terms_of(problem),
+        sparse_of(problem),
+        probs,
+        rows,
+        columns,
+    )
     config = config_of(problem, tiles.owned, tiles.streamed)
     launch(plan, problem.machine, portable_probabilities, programs, *arguments, config, num_warps=tiles.warps)
 
 
 @triton.jit
 def portable_probabilities(
-    x: Operands, lse: Strided, lse_rest: Strided, batch: Batch, terms: Terms, sparse: Sparse, probs: tl.tensor, rows: tl.tensor, columns: tl.tensor, config: Config
+    x: Operands,
+    lse: Strided,
+    lse_rest: Strided,
+    batch: Batch,
+    terms: Terms,
+    sparse: Sparse,
+    probs: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    config: Config,
 ) -> None:
     row_tiles, key_tiles = tl.cdiv(rows, config.QUERIES), tl.cdiv(columns, config.KEYS)
     key = tl.program_id(0) % key_tiles * config.KEYS

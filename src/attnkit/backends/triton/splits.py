@@ -14,22 +14,23 @@ from attnkit.backends.tiles.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.tiles.scores import Terms, descale, terms_of
 from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import LOWEST, Results, conclude, power
-from attnkit.backends.tiles.strided import store_rows, strided
+from attnkit.backends.tiles.strided import plane, store_rows, strided
 from attnkit.backends.tiles.walks import Walk
 from attnkit.backends.triton.tuning import Short, tile_width
 from attnkit.plan import Plan
 from attnkit.problem import Problem
 
-CHUNK = tl.constexpr(32)
-"""The parts that are merged in one step."""
+SAMPLE = tl.constexpr(128)
+EVEN = tl.constexpr(1.15)
+"""Lengths are alike if, among the first SAMPLE, none is more than this many times the mean."""
 
 
 class Split(NamedTuple):
     heads: Any
     """Of one key head, packed into a tile."""
     count: Any
-    least: Any
-    """Steps in a share."""
+    if_even: Any
+    """How many of them to use if the cache's lengths turn out to be alike."""
     parts: Any
     """(..., H * count, Sq, DV + 4): the weighted sum, then the maximum and the sum. Unused if `count` is 1."""
 
@@ -38,20 +39,34 @@ def open_split(plan: Plan, problem: Problem, short: Short) -> Split:
     width = tile_width(problem.v_dim) + 4
     shape = (*problem.inputs.q.shape[:-3], problem.heads * short.splits, problem.queries, width)
     parts = plan.empty(shape, torch.float32) if short.splits > 1 else plan.unused(shape, torch.float32)
-    return Split(short.heads, short.splits, short.least, strided(parts, problem.batch_shape, width))
+    return Split(short.heads, short.splits, short.if_even, strided(parts, problem.batch_shape, width))
 
 
 def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -> None:
     schedule = schedule_of(problem, problem.heads, problem.queries, 1)._replace(section=1, shortfall=0)
     terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None)
     arguments = (split, results, bare_batch(problem), terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
-    launch(plan, problem.machine, _merge_splits, schedule.total, *arguments, early=True)
+    chunk = 128 if split.count > 40 and problem.v_dim <= 128 else 32  # Each step waits for memory, so there are few.
+    launch(
+        plan,
+        problem.machine,
+        _merge_splits,
+        schedule.total,
+        *arguments,
+        tl.constexpr(chunk),
+        num_warps=4 if chunk == 32 else 8,
+    )
 
 
 @triton.jit
-def share_of(walk: Walk, split: Split, share: tl.tensor) -> Walk:
-    """It depends on the sequence's own length, and not on its neighbours'."""
-    steps = tl.maximum(tl.cdiv(walk.last - walk.first, split.count), split.least)
+def share_of(walk: Walk, split: Split, batch: Batch, share: tl.tensor) -> Walk:
+    count = split.count
+    if batch.key_end is not None:
+        numbers = tl.arange(0, SAMPLE)
+        lengths = tl.load(plane(batch.key_end, tl.minimum(numbers, batch.size - 1), 0)).to(tl.float32)
+        mean = tl.sum(tl.where(numbers < batch.size, lengths, 0.0), 0) / tl.minimum(batch.size, SAMPLE)
+        count = tl.where(tl.max(lengths, 0) <= EVEN * mean, split.if_even, count)
+    steps = tl.cdiv(walk.last - walk.first, count)
     first = tl.minimum(walk.first + share * steps, walk.last)
     return Walk(first, first, first, tl.minimum(first + steps, walk.last))
 
@@ -68,7 +83,10 @@ def store_part(
     rows: tl.tensor,
 ) -> None:
     DV: tl.constexpr = out.shape[1]
-    at, live = query_origin(split.parts, sequence, heads * split.count + share) + rows * split.parts.row, rows < sequence.queries
+    at, live = (
+        query_origin(split.parts, sequence, heads * split.count + share) + rows * split.parts.row,
+        rows < sequence.queries,
+    )
     tl.store(at[:, None] + tl.arange(0, DV)[None, :], out, mask=live[:, None])
     tl.store(at + DV, row_max, mask=live)
     tl.store(at + DV + 1, row_sum, mask=live)
@@ -87,7 +105,9 @@ def finish(
     rows: tl.tensor,
 ) -> None:
     """Stores the output and the LSE. `heads` is one head, or one for each row."""
-    gain = conclude(row_max, row_sum, terms, results, sequence, heads, rows) * descale(terms.v_descale, sequence, kv_head)
+    gain = conclude(row_max, row_sum, terms, results, sequence, heads, rows) * descale(
+        terms.v_descale, sequence, kv_head
+    )
     origin = query_origin(results.out, sequence, heads if len(heads.shape) == 0 else heads[:, None])
     columns = tl.arange(0, out.shape[1])[None, :]
     store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out * gain[:, None])
@@ -101,9 +121,10 @@ def _merge_splits(
     terms: Terms,
     schedule: Schedule,
     DV: tl.constexpr,
+    CHUNK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program merges one row."""
+    """A program merges one row, CHUNK parts at a time."""
     await_earlier(EARLY)
     work = query_work(schedule, batch, tl.program_id(0), 1)
     sequence = open_sequence(batch, work.sequence)

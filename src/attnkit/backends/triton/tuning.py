@@ -39,9 +39,12 @@ TABLES: dict[int | str, Table] = {
 }
 INTERPRETED = Tiles(64, 32, 4, 1)
 
-FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 128, 4, 3)}
+FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 32, 1, 3)}
 """For decoding, where the loads are all that counts."""
-SHORT = {"slots": 2, "waves": 4, "long": 2048, "least": 1}
+WARPS_TO_FILL = 8
+"""On each SM, to keep memory busy."""
+UNEVEN_WAVES, UNEVEN_KEYS = 10, 1024
+"""Where lengths may differ, keys are split until there are this many waves of programs, or down to this many keys."""
 
 
 class Short(NamedTuple):
@@ -51,8 +54,8 @@ class Short(NamedTuple):
     heads: int
     """Of one key head, packed into a tile."""
     splits: int
-    least: int
-    """Steps in a split."""
+    if_even: int
+    """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
 
 
 def tile_width(size: int) -> int:
@@ -102,19 +105,21 @@ def short_plan(problem: Problem) -> Short | None:
     if queries * group <= 16 and problem.machine.is_gpu:
         few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]
         narrow = _row_bytes(problem) <= 256
-        tiles = _fitted(problem, "forward", few if narrow else few._replace(streamed=min(tiles.streamed, 32)))
+        tiles = _fitted(problem, "forward", few if narrow else Tiles(16, min(tiles.streamed, 32), 4, few.stages))
     heads = max(count for count in range(1, min(group, tiles.owned) + 1) if group % count == 0)
     if problem.options.num_splits:
-        return Short(tiles, heads, problem.options.num_splits, 1)
+        return Short(tiles, heads, problem.options.num_splits, problem.options.num_splits)
 
     if problem.options.left is not None:
         keys = min(keys, problem.options.left + queries + (problem.options.right or 0))
     programs = problem.batch * problem.heads // heads * triton.cdiv(queries, tiles.owned // heads)
-    slots = SHORT["slots"] * problem.machine.processors
-    splits = min(slots // programs, triton.cdiv(keys, tiles.streamed * SHORT["least"]))
-    if inputs.key_end is not None or problem.packed:  # Lengths may differ, and smaller parts even that out.
-        splits = max(splits, min(keys // SHORT["long"], triton.cdiv(SHORT["waves"] * slots, programs)))
-    return Short(tiles, heads, max(1, min(splits, 256)), SHORT["least"])
+    slots, steps = max(WARPS_TO_FILL // tiles.warps, 1) * problem.machine.processors, triton.cdiv(keys, tiles.streamed)
+    if programs * steps < 4 * slots:  # So little work that a part's fixed cost would outweigh it.
+        slots //= 2
+    if_even = splits = max(1, min(slots // programs, steps))
+    if problem.batch > 1 and (inputs.key_end is not None or problem.packed):
+        splits = max(splits, min(keys // UNEVEN_KEYS, triton.cdiv(UNEVEN_WAVES * slots, programs)))
+    return Short(tiles, heads, splits, if_even)
 
 
 def _row_bytes(problem: Problem) -> int:

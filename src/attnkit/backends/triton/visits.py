@@ -90,7 +90,13 @@ def _position(entry: tl.tensor, sequence: Sequence) -> tl.tensor:
 
 @triton.jit
 def part_length(
-    walk: Walk, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, PART: tl.constexpr, KEYS: tl.constexpr
+    walk: Walk,
+    sparse: Sparse,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    PART: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
     if PART == RUNS:
         steps = _open(sparse.runs, sparse, sequence, head, row)[0] * (RUN // KEYS)

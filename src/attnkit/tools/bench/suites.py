@@ -157,6 +157,7 @@ _SUITES = (
         tuple(_triangle()),
         (
             Ratio("forward / SDPA", MASKED_SDPA, 5.0, phase="forward"),
+            Ratio("forward / SDPA's memory-efficient back end", ("efficient",), phase="forward"),
             Ratio("with backward / SDPA", MASKED_SDPA, 3.0, phase="both"),
         ),
     ),
