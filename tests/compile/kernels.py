@@ -1,0 +1,117 @@
+"""Compiles a call's kernels for a GPU that is not here, and prints what the compiler made of them.
+
+    python tests/compile/kernels.py sm_90 hopper plain fp8
+
+It is a script because Triton's interpreter, which the other tests use, takes over a whole process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+from attnkit import planner
+from attnkit.functional.arguments import parse
+from attnkit.machine import Machine
+from attnkit.problem import E4M3
+from attnkit.sparse import Pattern
+from attnkit.view import signature
+
+MACHINES = {
+    "sm_80": Machine("cuda", 80, 108, 163 * 1024),
+    "sm_86": Machine("cuda", 86, 84, 99 * 1024),
+    "sm_90": Machine("cuda", 90, 132, 227 * 1024),
+    "sm_100": Machine("cuda", 100, 148, 227 * 1024),
+    "sm_120": Machine("cuda", 120, 170, 99 * 1024),
+    "gfx942": Machine("hip", "gfx942", 304, 64 * 1024),
+}
+B, S, H = 4, 2048, 8
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ints(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def blocks(block_q, block_k):
+    return Pattern.from_block_map(empty(B, H, S // block_q, S // block_k, dtype=torch.bool), block_q, block_k)
+
+
+def terms():
+    dropout = {"dropout_p": 0.1, "rng_state": empty(2, dtype=torch.int64)}
+    scores = {"bias": empty(H, S, S), "alibi_slopes": empty(H), "softcap": 30.0, "sinks": empty(H)}
+    return dropout | scores | {"mask": empty(B, 1, 1, S, dtype=torch.bool), "window": (500, 20)}
+
+
+# The head size, the dtype and the options.
+CALLS = {
+    "plain": lambda: (128, torch.bfloat16, {"causal": True}),
+    "narrow": lambda: (64, torch.float16, {"deterministic": True, "key_range": (ints(B), ints(B))}),
+    "odd": lambda: (96, torch.bfloat16, {}),
+    "wide": lambda: (256, torch.bfloat16, {"causal": True}),
+    "widest": lambda: (512, torch.bfloat16, {}),
+    "fp32": lambda: (64, torch.float32, {}),
+    "terms": lambda: (128, torch.bfloat16, terms()),
+    "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
+    "lists": lambda: (128, torch.bfloat16, {"sparsity": Pattern.from_lists(*[ints(32), ints(32, 9)] * 2)}),
+    "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
+}
+
+
+def training_plans(machine, backend, call):
+    size, dtype, given = CALLS[call]()
+    q = empty(B, S, H, size, dtype=dtype)
+    inputs, options = parse(q, q, q, **given)
+    options = options._replace(backend=backend)
+    forward, problem, _ = planner.forward(options, signature(inputs), machine)
+    if options.fp8:
+        return [forward]
+    lse = empty(B, H, S, dtype=torch.float32)
+    saved = (q, None, q, lse, lse if problem.additive else None)
+    return [forward, planner.backward(options, signature((*inputs, *saved)), True, machine).plan]
+
+
+def decoding_plans(machine, dtype):
+    q, pages, new, angles = empty(B, 1, 32, 128), empty(999, 16, 8, 128, dtype=dtype), empty(B, 1, 8, 128), empty(S, 64)
+    inputs, options = parse(q, q, q, key_range=(None, ints(B)))
+    tensors = (*inputs._replace(k=pages, v=pages, block_table=ints(B, 128)), new, new, angles, angles)
+    return [planner.kvcache(options._replace(appended=1), signature(tensors), True, machine).plan]
+
+
+def describe(launch):
+    from triton import knobs
+
+    kernel = launch.compiled
+    found = {"name": kernel.name, "shared": kernel.metadata.shared}
+    if launch.machine.kind == "cuda":
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+            file.write(kernel.asm["cubin"])
+            code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+        declared = kernel.asm["ptx"].split(".entry")[1].split(")")[0].count(".param")
+        found |= {
+            "products": len(re.findall(r"[HQ]GMMA", code)),
+            "waits": code.count("WARPGROUP.DEPBAR"),
+            "parameters": [declared, len(launch.parameters())],
+            "scratch": kernel.metadata.global_scratch_size,
+        }
+    return found
+
+
+def main(card, backend, *calls):
+    from attnkit.backends.launch import Launch
+
+    machine, caches = MACHINES[card], {"decode": torch.bfloat16, "decode-e4m3": E4M3}
+    for call in calls:
+        plans = decoding_plans(machine, caches[call]) if call in caches else training_plans(machine, backend, call)
+        for step in (step for plan in plans for step in plan.steps if isinstance(step, Launch)):
+            print(json.dumps({"call": call, "limit": machine.shared_memory} | describe(step)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

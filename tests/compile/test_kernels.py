@@ -1,0 +1,50 @@
+"""Every kernel compiles for the cards that we name, and fits them. No GPU is needed."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+PORTABLE = {
+    "sm_80": ("plain", "fp8", "decode-e4m3"),
+    "sm_86": ("plain", "wide", "widest", "fp32", "terms", "lists", "decode"),
+    "sm_90": ("plain", "decode", "decode-e4m3"),
+    "sm_100": ("plain", "decode"),
+    "sm_120": ("plain", "decode-e4m3"),
+    "gfx942": ("plain", "terms", "decode-e4m3"),
+}
+
+
+def compiled(card, backend, *calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, pathlib.Path(__file__).with_name("kernels.py"), card, backend, *calls]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {kernel["call"] for kernel in kernels} == set(calls)
+    for kernel in kernels:
+        assert kernel["shared"] <= kernel["limit"], kernel
+        if card.startswith("sm_"):  # What `CudaCall` relies on.
+            assert kernel["parameters"][0] == kernel["parameters"][1] and kernel["scratch"] == 0, kernel
+    return kernels
+
+
+@pytest.mark.parametrize("card", PORTABLE)
+def test_the_portable_kernels_fit(card):
+    names = {kernel["name"] for kernel in compiled(card, "triton", *PORTABLE[card])}
+    assert names >= {"portable_forward", "portable_dq", "portable_dkdv", "_append", "_merge_splits"}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("calls", [("plain", "narrow", "odd", "fp8"), ("wide", "terms", "blocks")], ids="-".join)
+def test_hopper_products_are_not_serialised(calls):
+    """ptxas does that by putting a wait after each one."""
+    kernels = [kernel for kernel in compiled("sm_90", "hopper", *calls) if kernel["name"].startswith("hopper_")]
+    assert len(kernels) == 2 * len(calls) - ("fp8" in calls)
+    for kernel in kernels:
+        assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
