@@ -1,9 +1,13 @@
 """The portable kernels' tile sizes: a table for each kind of GPU, cut down where shared memory is short."""
 
+import functools
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 import triton
 
+from attnkit.machine import Machine
 from attnkit.problem import Problem
 
 SMALLEST = 16
@@ -19,24 +23,8 @@ class Tiles(NamedTuple):
     stages: int
 
 
-Table = dict[int, dict[str, Tiles]]
-"""By the bytes in a row of q or v, up to this many, and then by kernel."""
-
-ANY_GPU: Table = {
-    128: {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 32, 4, 3), "dkdv": Tiles(128, 32, 4, 3)},
-    256: {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 32, 8, 3), "dkdv": Tiles(128, 32, 8, 3)},
-    512: {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 32, 8, 2), "dkdv": Tiles(32, 32, 8, 2)},
-    1024: {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(16, 16, 4, 1), "dkdv": Tiles(16, 16, 8, 1)},
-    2048: {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkdv": Tiles(16, 16, 8, 1)},
-}
-TABLES: dict[int | str, Table] = {
-    90: ANY_GPU
-    | {
-        128: {"forward": Tiles(64, 64, 4, 3), "dq": Tiles(64, 64, 4, 3), "dkdv": Tiles(64, 64, 4, 3)},
-        256: {"forward": Tiles(64, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkdv": Tiles(64, 32, 4, 3)},
-        512: {"forward": Tiles(128, 64, 8, 2), "dq": Tiles(128, 32, 8, 2), "dkdv": Tiles(64, 32, 8, 2)},
-    },
-}
+TABLES = Path(__file__).with_name("tables.json")
+"""`attnkit.tools.tune` writes it. A kind of GPU has rows of its own, over those of "any"."""
 INTERPRETED = Tiles(64, 32, 4, 1)
 
 FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 32, 1, 3)}
@@ -58,6 +46,14 @@ class Short(NamedTuple):
     """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
 
 
+@functools.cache
+def table_of(machine: Machine) -> dict[int, dict[str, Tiles]]:
+    """By the bytes in a row of q or v, up to this many, and then by kernel."""
+    tables = json.loads(TABLES.read_text())
+    rows = tables["any"] | tables.get(str(machine.arch), {})
+    return {int(size): {kernel: Tiles(*tiles) for kernel, tiles in row.items()} for size, row in rows.items()}
+
+
 def tile_width(size: int) -> int:
     return max(SMALLEST, triton.next_power_of_2(size))
 
@@ -66,7 +62,7 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if not problem.machine.is_gpu:
         return INTERPRETED
     row_bytes = _row_bytes(problem)
-    table = TABLES.get(problem.machine.arch, ANY_GPU)
+    table = table_of(problem.machine)
     row = table[min(size for size in table if size >= row_bytes)]
     if kernel == "dbias":  # It streams both sides, and holds three tiles of scores.
         side = min(64, row["dkdv"].owned)
