@@ -49,12 +49,14 @@ def guarded_plans():
     guards, provide = Guards(), Plan.provide
 
     def provide_guarded(plan, make, *description):
-        place = guards.like if getattr(make, "func", None) is torch.empty else guards.around
-        return provide(plan, lambda: place(make()), *description)
+        return provide(plan, lambda: guards.around(make()), *description)
+
+    def empty_guarded(plan, shape, dtype):
+        return provide(plan, lambda: guards.like(torch.empty(shape, dtype=dtype, device=plan.device)), shape, dtype)
 
     _forget_plans()
     try:
-        with mock.patch.object(Plan, "provide", provide_guarded):
+        with mock.patch.multiple(Plan, provide=provide_guarded, empty=empty_guarded):
             yield guards
     finally:
         _forget_plans()
