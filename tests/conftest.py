@@ -23,6 +23,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture
+def no_shortcut(monkeypatch):
+    """Sends every call through `ops.attention`, for tests that watch or replace it."""
+    monkeypatch.setattr("attnkit.functional.shortcut.run", lambda *_: None)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

@@ -184,7 +184,7 @@ def test_the_operator_that_fills_a_buffer():
 
 @newer_schema
 @pytest.mark.parametrize("num_splits", [None, 1, 3])
-def test_num_splits_reaches_the_back_end(num_splits, monkeypatch):
+def test_num_splits_reaches_the_back_end(num_splits, monkeypatch, no_shortcut):
     qkv, edges, where = packed()
     asked, attend = [], ops.attention
     monkeypatch.setattr(ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))

@@ -15,7 +15,7 @@ def _exact_convolutions(monkeypatch):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, no_shortcut):
     """The (inputs, options) of each call that reaches the kernels."""
     seen, run = [], ops.attention
     monkeypatch.setattr(ops, "attention", lambda *call: seen.append(call) or run(*call))

@@ -26,7 +26,7 @@ def test_the_tiny_run_times_every_case(capsys, calls):
     ],
     ids=["not causal", "left padding lost"],
 )
-def test_a_wrong_result_is_not_timed(monkeypatch, fault, case):
+def test_a_wrong_result_is_not_timed(monkeypatch, fault, case, no_shortcut):
     run = ops.attention
     monkeypatch.setattr(ops, "attention", lambda *call: run(*fault(*call)))
     with pytest.raises(SystemExit, match=f"{case}.*the results differ"):

@@ -309,7 +309,7 @@ class HostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch, cache):
+def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch, cache, no_shortcut):
     monkeypatch.setattr(ops, "attention", lambda inputs, options: (inputs.q, None))  # the CPU back end reads freely
     counts = []
     for layers in (2, 6):
