@@ -20,12 +20,16 @@ PORTABLE = {
 }
 
 
-def compiled(card, backend, *calls):
+def printed_by(script, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, pathlib.Path(__file__).with_name("kernels.py"), card, backend, *calls]
+    command = [sys.executable, pathlib.Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def compiled(card, backend, *calls):
+    kernels = printed_by("kernels.py", card, backend, *calls)
     assert {kernel["call"] for kernel in kernels} == set(calls)
     for kernel in kernels:
         assert kernel["shared"] <= kernel["limit"], kernel
@@ -48,3 +52,11 @@ def test_hopper_products_are_not_serialised(calls):
     assert len(kernels) == 2 * len(calls) - ("fp8" in calls)
     for kernel in kernels:
         assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout", "forward"), [("triton", "bshd", "portable"), ("hopper", "thd", "hopper")]
+)
+def test_all_sizes_fall_into_a_few_tile_classes(backend, layout, forward):
+    (variants,) = printed_by("variants.py", backend, layout)
+    assert f"{forward}_forward" in variants and max(variants.values()) <= 3, variants

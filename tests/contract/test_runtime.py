@@ -108,7 +108,9 @@ def test_new_lengths_and_batch_sizes_compile_nothing(gpu_backend, monkeypatch):
         (q, k, v), options = gpu_backend.packed(Packing((queries,) * batch, (keys,) * batch, 4, 2))
         run(q, k, v, random_dout(q, v), **options)
 
-    both_layouts(2, 1024, 1024)
+    # The tile classes: too little work to fill the GPU or enough, at lengths that suit tiles of 192 queries or of 128.
+    for sizes in [(2, 1024, 1024), (32, 1152, 1152), (2, 512, 512), (32, 512, 512)]:
+        both_layouts(*sizes)
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda *, src, **_: compiled.append(src.name))
     # Triton would by default specialise on an integer that is 1 or a multiple of 16.
