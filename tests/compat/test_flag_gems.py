@@ -24,7 +24,7 @@ def test_every_option_and_autograd():
     assert_right(got, *qkv, dout, dropout_p=0.25, keep=survivors(probs, 0.25), window=(20, 9), **keywords)
 
 
-def test_disable_splitkv_asks_for_one_part(monkeypatch):
+def test_disable_splitkv_asks_for_one_part(monkeypatch, no_shortcut):
     asked, attend = [], attnkit.ops.attention
     monkeypatch.setattr(attnkit.ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))
     for disabled in (False, True):
