@@ -43,6 +43,10 @@ def blocks(block_q, block_k):
     return Pattern.from_block_map(empty(B, H, S // block_q, S // block_k, dtype=torch.bool), block_q, block_k)
 
 
+def lists():
+    return Pattern.from_lists(*[ints(32), ints(32, 9)] * 2)
+
+
 def terms():
     dropout = {"dropout_p": 0.1, "rng_state": empty(2, dtype=torch.int64)}
     scores = {"bias": empty(H, S, S), "alibi_slopes": empty(H), "softcap": 30.0, "sinks": empty(H)}
@@ -59,7 +63,9 @@ CALLS = {
     "fp32": lambda: (64, torch.float32, {}),
     "terms": lambda: (128, torch.bfloat16, terms()),
     "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
-    "lists": lambda: (128, torch.bfloat16, {"sparsity": Pattern.from_lists(*[ints(32), ints(32, 9)] * 2)}),
+    "lists": lambda: (128, torch.bfloat16, {"sparsity": lists()}),
+    "blocks-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
+    "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 
@@ -74,7 +80,10 @@ def training_plans(machine, backend, call):
         return [forward]
     lse = empty(B, H, S, dtype=torch.float32)
     saved = (q, None, q, lse, lse if problem.additive else None)
-    return [forward, planner.backward(options, signature((*inputs, *saved)), True, machine).plan]
+    plans = [forward, planner.backward(options, signature((*inputs, *saved)), True, machine).plan]
+    if options.dropout_p and backend == "triton":
+        plans.append(planner.probabilities(options, signature(inputs), machine).plan)
+    return plans
 
 
 def decoding_plans(machine, dtype):

@@ -44,6 +44,11 @@ def test_the_portable_kernels_fit(card):
     assert names >= {"portable_forward", "portable_dq", "portable_dkdv", "_append", "_merge_splits"}
 
 
+def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
+    names = [kernel["name"] for kernel in compiled("sm_90", "triton", "blocks-terms", "lists-terms")]
+    assert names.count("portable_dbias") == names.count("portable_probabilities") == 2
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("calls", [("plain", "narrow", "odd", "fp8"), ("wide", "terms", "blocks")], ids="-".join)
 def test_hopper_products_are_not_serialised(calls):

@@ -27,20 +27,23 @@ class Positions(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """A pattern, as it was given. It has either a map or runs."""
+    """A pattern, as it was given. It has either a map or runs, and a dense call has neither.
 
-    block_map: Any
-    runs: Any
-    columns: Any
-    rows: Any
-    BLOCK_Q: Any
-    BLOCK_K: Any
+    A kernel asks about its members, because Triton 3.6 cannot compile `is None` of a tuple that holds a None.
+    """
+
+    block_map: Any = None
+    runs: Any = None
+    columns: Any = None
+    rows: Any = None
+    BLOCK_Q: Any = None
+    BLOCK_K: Any = None
 
 
-def sparse_of(problem: Problem) -> Sparse | None:
+def sparse_of(problem: Problem) -> Sparse:
     inputs, shape = problem.inputs, problem.batch_shape
     if (model := inputs.block_map or inputs.run_count) is None:
-        return None
+        return Sparse()
     runs, columns = (
         entries and Positions(by_row(count, shape), by_row(entries, shape), entries.shape[-1])
         for count, entries in ((inputs.run_count, inputs.run_offset), (inputs.column_count, inputs.column_index))
@@ -144,7 +147,7 @@ def repeated(
     p: tl.tensor, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     """For a kernel that does not walk the pattern: each probability, times how often its key is listed."""
-    if sparse is not None:
+    if sparse.rows is not None:
         times = keys * 0
         if sparse.block_map is not None:
             blocks = _own(sparse.block_map, sparse, sequence, head, row) + keys // sparse.BLOCK_K
