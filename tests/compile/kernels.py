@@ -70,15 +70,13 @@ CALLS = {
 }
 
 
-def training_plans(machine, backend, call):
-    size, dtype, given = CALLS[call]()
-    q = empty(B, S, H, size, dtype=dtype)
-    inputs, options = parse(q, q, q, **given)
+def training_plans(machine, backend, q, kv, **given):
+    inputs, options = parse(q, kv, kv, **given)
     options = options._replace(backend=backend)
     forward, problem, _ = planner.forward(options, signature(inputs), machine)
     if options.fp8:
         return [forward]
-    lse = empty(B, H, S, dtype=torch.float32)
+    lse = empty(*problem.lse_shape, dtype=torch.float32)
     saved = (q, None, q, lse, lse if problem.additive else None)
     plans = [forward, planner.backward(options, signature((*inputs, *saved)), True, machine).plan]
     if options.dropout_p and backend == "triton":
@@ -117,7 +115,12 @@ def main(card, backend, *calls):
 
     machine, caches = MACHINES[card], {"decode": torch.bfloat16, "decode-e4m3": E4M3}
     for call in calls:
-        plans = decoding_plans(machine, caches[call]) if call in caches else training_plans(machine, backend, call)
+        if call in caches:
+            plans = decoding_plans(machine, caches[call])
+        else:
+            size, dtype, given = CALLS[call]()
+            q = empty(B, S, H, size, dtype=dtype)
+            plans = training_plans(machine, backend, q, q, **given)
         for step in (step for plan in plans for step in plan.steps if isinstance(step, Launch)):
             print(json.dumps({"call": call, "limit": machine.shared_memory} | describe(step)))
 

@@ -8,27 +8,18 @@ import json
 import random
 import sys
 
-import torch
-from kernels import MACHINES, empty, ints
+from kernels import MACHINES, empty, ints, training_plans
 
-from attnkit import planner
 from attnkit.backends.launch import Launch, _types
-from attnkit.functional.arguments import parse
-from attnkit.view import signature
 
 
 def steps(backend, layout, batch, queries, keys):
+    q, kv, given = empty(batch, queries, 4, 64), empty(batch, keys, 2, 64), {}
     if layout == "thd":
-        q, k, lse = empty(batch * queries, 4, 64), empty(batch * keys, 2, 64), empty(4, batch * queries)
-        given = {"layout": layout, "cu_seqlens_q": ints(batch + 1), "cu_seqlens_k": ints(batch + 1)}
-    else:
-        q, k, lse, given = empty(batch, queries, 4, 64), empty(batch, keys, 2, 64), empty(batch, 4, queries), {}
-    inputs, options = parse(q, k, k, causal=True, **given)
-    options, machine = options._replace(backend=backend), MACHINES["sm_90"]
-    yield from planner.forward(options, signature(inputs), machine)[0].steps
-    yield from planner.backward(
-        options, signature((*inputs, q, None, q, lse.to(torch.float32), None)), True, machine
-    ).plan.steps
+        q, kv = q.flatten(0, 1), kv.flatten(0, 1)
+        given = {"cu_seqlens_q": ints(batch + 1), "cu_seqlens_k": ints(batch + 1)}
+    for plan in training_plans(MACHINES["sm_90"], backend, q, kv, layout=layout, causal=True, **given):
+        yield from plan.steps
 
 
 def main(backend, layout):
