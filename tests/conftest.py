@@ -29,6 +29,16 @@ def no_shortcut(monkeypatch):
     monkeypatch.setattr("attnkit.functional.shortcut.run", lambda *_: None)
 
 
+@pytest.fixture
+def calls(monkeypatch, no_shortcut):
+    """The (inputs, options) of each call that reaches the kernels."""
+    from attnkit import ops
+
+    seen, run = [], ops.attention
+    monkeypatch.setattr(ops, "attention", lambda *call: seen.append(call) or run(*call))
+    return seen
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

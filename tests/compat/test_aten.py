@@ -18,7 +18,6 @@ from compat.cases import (
 )
 from torch.nn.attention.varlen import varlen_attn
 
-from attnkit import ops
 from attnkit.compat import _shared
 from attnkit.compat.aten import register
 
@@ -30,7 +29,7 @@ newer_schema = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
+def reached(monkeypatch):
     """Activates attnkit, and lists the calls that reach it: on a GPU, PyTorch's kernels give the right numbers too."""
     seen = []
     for name in ("attention", "attention_backward"):
@@ -49,7 +48,7 @@ def calls(monkeypatch):
 BOTH = ["attention", "attention_backward"]
 
 
-def test_only_activation_changes_anything_and_restoring_undoes_it(calls):
+def test_only_activation_changes_anything_and_restoring_undoes_it(reached):
     def call():
         return aten._flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False)
 
@@ -61,14 +60,14 @@ def test_only_activation_changes_anything_and_restoring_undoes_it(calls):
     else:
         with pytest.raises(NotImplementedError):
             call()
-    assert calls == []
+    assert reached == []
     registry.activate_flash_attention_impl("attnkit")
     call()
-    assert calls == ["attention"]
+    assert reached == ["attention"]
 
 
 @pytest.mark.parametrize("rocm", [False, True])
-def test_autograd_replays_dropout(calls, monkeypatch, rocm):
+def test_autograd_replays_dropout(reached, monkeypatch, rocm):
     if rocm and DEVICE == "cuda":
         pytest.skip("a GPU would take the pretence for real")
     if rocm:
@@ -82,10 +81,10 @@ def test_autograd_replays_dropout(calls, monkeypatch, rocm):
     dout = torch.randn_like(out)
     got = {"out": out.detach(), "lse": lse} | gradients(torch.autograd.grad(out, qkv, dout))
     assert_right(got, *qkv, dout, scale=0.2, causal=True, dropout_p=0.25, keep=survivors(probs, 0.25))
-    assert calls == BOTH
+    assert reached == BOTH
 
 
-def test_an_empty_row_has_lse_plus_infinity_and_no_gradient(calls):
+def test_an_empty_row_has_lse_plus_infinity_and_no_gradient(reached):
     qkv = leaves(*dense(77, 50))
     out, lse, _, _, probs = aten._flash_attention_forward(
         *qkv, None, None, 77, 50, 0.0, True, False, window_size_left=9
@@ -94,7 +93,7 @@ def test_an_empty_row_has_lse_plus_infinity_and_no_gradient(calls):
     dout = torch.randn_like(out)
     got = {"out": out.detach()} | gradients(torch.autograd.grad(out, qkv, dout))
     assert_right(got, *qkv, dout, causal=True, window=(9, None))
-    assert calls == BOTH
+    assert reached == BOTH
 
 
 def test_slopes_serve_inference_and_refuse_a_wrong_gradient():
@@ -122,7 +121,7 @@ def test_autocast_does_not_reach_inside_the_operator():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["bhsd", "bshd", "sbhd"])
-def test_the_sdpa_operator_has_the_strides_that_its_meta_kernel_promises(calls, order):
+def test_the_sdpa_operator_has_the_strides_that_its_meta_kernel_promises(reached, order):
     def stored(x):
         return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
@@ -133,13 +132,13 @@ def test_the_sdpa_operator_has_the_strides_that_its_meta_kernel_promises(calls, 
     found = aten._scaled_dot_product_flash_attention_backward(dout, *qkv, out, lse, *rest[:4], 0.0, True, *rest[4:6])
     assert [x.stride() for x in (out, *found)] == [x.stride() for x in (qkv[0], *qkv)]
     assert_right({"out": out, "lse": lse} | gradients(found), *qkv, dout, layout="bhsd", causal=True)
-    assert calls == BOTH
+    assert reached == BOTH
 
 
-def test_the_sdpa_operator_trains_with_its_defaults(calls):
+def test_the_sdpa_operator_trains_with_its_defaults(reached):
     qkv = [x.transpose(1, 2) for x in dense()]
     assert_trains(lambda *x: aten._scaled_dot_product_flash_attention(*x)[0], *qkv, layout="bhsd")
-    assert calls == BOTH
+    assert reached == BOTH
 
 
 def test_an_output_that_no_gradient_reaches():
@@ -153,7 +152,7 @@ def test_an_output_that_no_gradient_reaches():
 
 
 @pytest.mark.gpu
-def test_sdpas_flash_back_end(calls):
+def test_sdpas_flash_back_end(reached):
     qkv = [x.transpose(1, 2) for x in dense(77, 77)]
     with registry.sdpa_kernel(registry.SDPBackend.FLASH_ATTENTION):
         assert_trains(
@@ -162,14 +161,14 @@ def test_sdpas_flash_back_end(calls):
             layout="bhsd",
             causal=True,
         )
-    assert calls == BOTH
+    assert reached == BOTH
 
 
-def test_varlen_attn(calls):
+def test_varlen_attn(reached):
     (q, _, _), edges, where = packed()
     k, v = randn(120, 4, 64), randn(120, 4, 64)
     assert_trains(lambda *x: varlen_attn(*x, *edges, window_size=(-1, 0)), q, k, v, causal=True, **where)
-    assert calls == BOTH
+    assert reached == BOTH
 
 
 @newer_schema
@@ -184,12 +183,10 @@ def test_the_operator_that_fills_a_buffer():
 
 @newer_schema
 @pytest.mark.parametrize("num_splits", [None, 1, 3])
-def test_num_splits_reaches_the_back_end(num_splits, monkeypatch, no_shortcut):
+def test_num_splits_reaches_the_back_end(num_splits, calls):
     qkv, edges, where = packed()
-    asked, attend = [], ops.attention
-    monkeypatch.setattr(ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))
     out = aten._flash_attention_forward(*qkv, *edges, 0.0, True, False, num_splits=num_splits)[0]
-    assert asked == [num_splits]
+    assert [options.num_splits for _, options in calls] == [num_splits]
     assert_right({"out": out}, *qkv, causal=True, **where)
 
 

@@ -1,7 +1,6 @@
 import torch
 from compat.cases import DEVICE, assert_right, dense, gradients, ints, leaves, packed, slopes, survivors
 
-import attnkit
 from attnkit.compat import flag_gems
 from attnkit.compat.flag_gems import ops
 
@@ -24,12 +23,10 @@ def test_every_option_and_autograd():
     assert_right(got, *qkv, dout, dropout_p=0.25, keep=survivors(probs, 0.25), window=(20, 9), **keywords)
 
 
-def test_disable_splitkv_asks_for_one_part(monkeypatch, no_shortcut):
-    asked, attend = [], attnkit.ops.attention
-    monkeypatch.setattr(attnkit.ops, "attention", lambda *x: asked.append(x[1].num_splits) or attend(*x))
+def test_disable_splitkv_asks_for_one_part(calls):
     for disabled in (False, True):
         ops.flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False, disable_splitkv=disabled)
-    assert asked == [None, 1]
+    assert [options.num_splits for _, options in calls] == [None, 1]
 
 
 def test_backward_replays_dropout():

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from attnkit import ops
-
 
 @pytest.fixture
 def device():
@@ -12,11 +10,3 @@ def device():
 @pytest.fixture(autouse=True)
 def _exact_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.fixture
-def calls(monkeypatch, no_shortcut):
-    """The (inputs, options) of each call that reaches the kernels."""
-    seen, run = [], ops.attention
-    monkeypatch.setattr(ops, "attention", lambda *call: seen.append(call) or run(*call))
-    return seen
