@@ -36,6 +36,7 @@ from attnkit.backends.hopper.board import (
 )
 from attnkit.backends.hopper.channels import (
     FIRST_NAME,
+    Channel,
     announce,
     drain,
     open_channel,
@@ -46,7 +47,16 @@ from attnkit.backends.hopper.channels import (
     stage_of,
 )
 from attnkit.backends.hopper.products import constant, spans_of, tile_width
-from attnkit.backends.hopper.query_gradient import await_turn, finish, open_sums, pass_turn, sums_map
+from attnkit.backends.hopper.query_gradient import (
+    Pieces,
+    admit,
+    await_turn,
+    claim,
+    finish,
+    open_sums,
+    pass_turn,
+    sums_map,
+)
 from attnkit.backends.hopper.staged_terms import open_term, send_term, term_maps
 from attnkit.backends.hopper.transfers import (
     TensorMap,
@@ -66,7 +76,7 @@ from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.passes.row_stats import prepare_rows, stats_tile
 from attnkit.backends.passes.tile_lists import list_blocks, list_keys, list_padding, list_queries
-from attnkit.backends.tiles.schedule import Schedule, key_work, schedule_of
+from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, is_uneven, key_work, lane_by_lane, schedule_of
 from attnkit.backends.tiles.scores import terms_of
 from attnkit.backends.tiles.sequences import batch_of, open_sequence
 from attnkit.backends.tiles.strided import strided
@@ -90,34 +100,36 @@ class Maps(NamedTuple):
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, width, ordered = backward_tiles(problem), width_of(problem), problem.options.deterministic
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.inputs[:3], saved.dout))
-    sums, pieces = open_sums(plan, problem, width, ordered)
+    sums, pieces = open_sums(plan, problem, width, tiles.piece, tiles.outbox > 0)
     stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.turns or sums,))
     planes = stats.pointer
     rows = View(planes.slot, torch.float32, (planes.shape[0] * planes.strides[0] // 64, 64), (64, 1))
-    splits = head_splits(problem, tiles.keys)
+    splits = _splits(problem, tiles.keys)
+    summed = splits > 1 and not ordered
     lists = _lists(plan, problem, tiles.keys)
-    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.keys)
+    schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.keys, chained=ordered)
     if lists[1] and not ordered:
         schedule = long_first(plan, problem, schedule, lists[1].rows.pointer, tiles.keys, lists[1].OWNER.value, True)
     programs = min(schedule.total, problem.machine.processors)
     tickets = tickets_of(plan, problem, schedule, programs, ordered)
 
-    with key_gradient_parts(plan, gradients, splits) as parts:
-        by_tma = tiles.keys == 128 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
-        if problem.inputs.key_start is not None:  # No tile covers the keys before it.
+    with key_gradient_parts(plan, gradients, 1 if summed else splits, summed) as parts:
+        by_tma = tiles.outbox > 0 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
+        if problem.inputs.key_start is not None and not summed:  # No tile covers the keys before it.
             for view in parts:
                 plan.call(torch.Tensor.zero_, view)
         maps = (
             *(token_map(problem, view, 64, width) for view in (q, dout, k, v)),
             Descriptor(rows, (1, 64), gl.NVMMASharedLayout(0, 32, rank=2)),
             *term_maps(problem, 64, 64, tiles.term_room),
-            sums_map(sums, pieces) if tiles.keys == 128 else None,
+            sums_map(sums, pieces) if tiles.outbox else None,
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
         spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
         owned = tuple(zip(*(_owned(size, tiles.keys) for size in (problem.dim, problem.v_dim)), strict=True))
-        constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, 0 < problem.options.block_k < tiles.keys))
+        paired = 0 < problem.options.block_k < tiles.keys
+        constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, tiles.outbox, summed, paired))
         shared = (batch_of(problem), terms_of(problem), *lists, stats, sums, pieces, problem.group // splits, results)
         arguments = (*maps, Call(*shared, *spans, owned, *constants), schedule, tickets)
         launch(plan, problem.machine, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
@@ -125,6 +137,14 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
     finish(plan, problem, sums, pieces, stats, gradients.dq)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, dout, stats, gradients.dbias)
+
+
+def _splits(problem: Problem, keys: int) -> int:
+    """A few long, uneven tiles would each be at a different query head at any moment, and share nothing in L2."""
+    few = lane_by_lane(problem, problem.kv_heads, problem.keys, keys).total <= FEW_WAVES * problem.machine.processors
+    if few and is_uneven(problem, problem.keys) and not problem.options.deterministic:
+        return problem.group
+    return head_splits(problem, keys)
 
 
 def _lists(plan: Plan, problem: Problem, keys: int) -> tuple[TileList | None, ...]:
@@ -171,7 +191,7 @@ def hopper_backward(
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
     shared = Shared(
-        open_board(2 * SETS),
+        open_board(4),
         open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
         open_inbox(allocate_tiles(q_map, call.STAGES), 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
@@ -183,46 +203,20 @@ def hopper_backward(
     )
     fence_async_shared()
     await_earlier(EARLY)
-    if SETS == 2:
-        gl.warp_specialize(
-            [
-                (differentiate, (call, shared, gl.constexpr(0))),
-                (differentiate, (call, shared, gl.constexpr(1))),
-                (
-                    _load,
-                    (
-                        call,
-                        shared,
-                        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map),
-                        schedule,
-                        tickets,
-                    ),
-                ),
-                (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
-                (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
-            ],
-            [4, 1, 1, 1],
-            [240, 24, 24, 24],
-        )
-    else:  # The tiles leave no room for an outbox, so the warpgroups write for themselves.
-        gl.warp_specialize(
-            [
-                (differentiate, (call, shared, gl.constexpr(0))),
-                (differentiate, (call, shared, gl.constexpr(1))),
-                (
-                    _load,
-                    (
-                        call,
-                        shared,
-                        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map),
-                        schedule,
-                        tickets,
-                    ),
-                ),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    gl.warp_specialize(
+        [
+            (differentiate, (call, shared, gl.constexpr(0))),
+            (differentiate, (call, shared, gl.constexpr(1))),
+            (
+                _load,
+                (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets),
+            ),
+            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
+            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
+        ],
+        [4, 1, 1, 1],
+        [240, 24, 24, 24],
+    )
 
 
 @gluon.constexpr_function
@@ -234,11 +228,9 @@ def _layout(dtype: Any) -> Any:
 def _open_outbox(call: Call, k_map: TensorMap) -> tuple:
     """A slot holds a piece of dq, or a tile of dk or dv. It is declared as the latter, which needs more alignment."""
     outbox = ()
-    if call.KEYS == 128:
-        STAGES: gl.constexpr = 4 if call.terms.bias is None and call.terms.mask is None else 2
-        outbox = open_outbox(
-            allocate_tiles(k_map, STAGES * 2 * call.pieces.WIDTH // call.D), STAGES, FIRST_NAME + call.STAGES
-        )
+    if call.OUTBOX > 0:
+        slots = allocate_tiles(k_map, call.OUTBOX * 2 * call.pieces.WIDTH // call.D)
+        outbox = open_outbox(slots, call.OUTBOX, FIRST_NAME + call.STAGES)
     return outbox
 
 
@@ -293,21 +285,15 @@ def _write(
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
             for index in range(walk.last - walk.first):
-                if call.pieces.COUNT == 2 or count % 2 == GROUP:
+                if call.pieces.COUNT > 1 or count % 2 == GROUP:
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
                     turn = piece_turn(call, sequence, work, head, tile)
-                    await_turn(call.pieces, piece, turn)
-                    receive(outbox, sent)
-                    fence_async_shared()
-                    if turn == 0:
-                        tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, call.pieces.WIDTH))
-                    else:
-                        tma_add(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, call.pieces.WIDTH))
-                    tma.store_wait(0)
-                    release(outbox, sent)
-                    pass_turn(call.pieces, piece)
-                    sent += 2
+                    if call.OUTBOX > 0:
+                        _write_piece(call.pieces, outbox, sent, sums_map, piece, turn)
+                        sent += 2
+                    elif call.pieces.ORDERED:  # The tiles leave no room for an outbox.
+                        admit(call.pieces, piece, turn, GROUP)
                 count += 1
         if call.results is None:
             start, _, end = own_keys(call, sequence, work, GROUP)
@@ -325,3 +311,23 @@ def _write(
                 sent += 2
         items += 1
         work = read(shared.board, items)
+
+
+@gluon.jit
+def _write_piece(
+    pieces: Pieces, outbox: Channel, sent: gl.tensor, sums_map: TensorMap, piece: gl.tensor, turn: gl.tensor
+) -> None:
+    if pieces.ORDERED:
+        await_turn(pieces, piece, turn)
+    receive(outbox, sent)
+    # Not claimed until it is at hand, or those who wait for it could be holding it up.
+    first = turn == 0 if pieces.ORDERED else claim(pieces, piece)
+    fence_async_shared()
+    if first:
+        tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
+    else:
+        tma_add(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
+    tma.store_wait(0)
+    release(outbox, sent)
+    if pieces.ORDERED or first:
+        pass_turn(pieces, piece)

@@ -27,7 +27,7 @@ from attnkit.backends.hopper.channels import (
     stage_of,
 )
 from attnkit.backends.hopper.products import finished, result_layout, scaled, start_scores, start_sums, zeros
-from attnkit.backends.hopper.query_gradient import LINE, add_piece, in_register_order
+from attnkit.backends.hopper.query_gradient import LINE, add_pieces, in_register_order
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
 from attnkit.backends.hopper.transfers import key_extent
 from attnkit.backends.hopper.versions import barrier, reinterpret
@@ -75,6 +75,10 @@ class Call(NamedTuple):
     KEYS: Any
     STAGES: Any
     D: Any
+    OUTBOX: Any
+    """Its slots."""
+    SUMMED: Any
+    """The programs that share a key head add to its `results`."""
     PAIRED: Any
     """Each warpgroup's keys are a block of the pattern, and a step's flags say which of them it keeps."""
 
@@ -129,7 +133,7 @@ def query_tile(call: Call, sequence: Sequence, work: Work, head: gl.tensor, step
 def piece_turn(call: Call, sequence: Sequence, work: Work, head: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """How many key tiles add to this tile of dq before ours."""
     turn = 1
-    if call.pieces.turns is not None:
+    if call.pieces.ORDERED:
         first = key_walk(call.by_query, sequence, head, tile * 64, 64, call.KEYS).first
         turn = step_of(call.by_query, sequence, head, tile * 64, work.tile, call.KEYS) - first
     return turn
@@ -349,11 +353,7 @@ def _add_own_dq(
     for piece in gl.static_range(GROUP, PIECES, 2):
         started += (_start_piece(shared.ds.index(GROUP), _resident(shared, count, 0), None, piece, 64),)
     first = (stats_tile(call.stats, call.batch, sequence, head) + tile) * call.pieces.COUNT + GROUP
-    turn = piece_turn(call, sequence, work, head, tile)
-    for at in gl.static_range(len(started)):
-        add_piece(
-            call.sums, call.pieces, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]])
-        )
+    add_pieces(call.sums, call.pieces, first, piece_turn(call, sequence, work, head, tile), started, GROUP)
 
 
 @gluon.jit
@@ -389,12 +389,13 @@ def _store(
         sent += 2
     else:
         start, _, end = own_keys(call, sequence, work, GROUP)
-        origin = key_origin(call.results[WHICH], sequence, work.head)
+        head = work.head * call.heads // call.batch.group if call.SUMMED else work.head
+        origin = key_origin(call.results[WHICH], sequence, head)
         for at in gl.static_range(len(gradient)):
             x = gradient[at]
             rows = start + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
             columns = (
                 call.owned[GROUP][WHICH][at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
             )
-            store_rows(call.results[WHICH], origin, rows, columns, rows < end, x)
+            store_rows(call.results[WHICH], origin, rows, columns, rows < end, x, call.SUMMED)
     return sent

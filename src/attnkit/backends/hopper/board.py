@@ -1,4 +1,4 @@
-"""Deals the tiles of work to a persistent grid, with one program on each SM.
+"""Deals the tiles of work to a persistent grid, with as many programs as can run at once.
 
 In each program the loading warp draws tickets, and posts the work that they stand for on a board in shared memory,
 where the other warps read it. It runs ahead of them, so the next tile's loads overlap this one's end.
@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnkit.backends.hopper.channels import Channel, open_channel, receive, release, reserve, stage_of
-from attnkit.backends.tiles.schedule import Schedule, Work
+from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, Work
 from attnkit.plan import Plan
 from attnkit.problem import Problem
 
@@ -35,7 +35,7 @@ def tickets_of(plan: Plan, problem: Problem, schedule: Schedule, programs: int, 
     """Clearing the counter takes a launch, which only pays when there is enough work to even out."""
     if schedule.order is not None:
         return Tickets(schedule.order.narrow(0, schedule.total + -schedule.total % 4, 1), 1, gl.constexpr(ordered))
-    drawn = ordered or schedule.total > (1 if problem.packed else 4) * programs
+    drawn = ordered or schedule.total > (1 if problem.packed else FEW_WAVES) * programs
     zero = functools.partial(torch.zeros, 1, dtype=torch.int32, device=plan.device)
     counter = plan.provide(zero, (1,), torch.int32) if drawn else plan.unused((1,), torch.int32)
     return Tickets(counter, int(drawn), gl.constexpr(ordered))

@@ -147,7 +147,7 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 @gluon.jit
 def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    """A turn goes round the warpgroups, like a message that carries nothing."""
+    """A turn goes round this many warpgroups, like a message that carries nothing."""
     if GROUPS > 1:
         meet(FIRST_TURN + GROUP, 256)
 

@@ -67,14 +67,16 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
 
     results = Results(None if by_tma else strided(outputs.out, shape, v_dim), *(by_row(x, shape) for x in outputs[1:]))
     listed = list_keys(plan, problem, tiles.keys // tiles.slices)
-    constants = map(gl.constexpr, (tiles.groups, tiles.keys, tiles.slices, tiles.stages, dim, v_dim))
+    turns = 1 if takes_fp8(problem) else tiles.groups
+    constants = map(gl.constexpr, (tiles.groups, turns, tiles.keys, tiles.slices, tiles.stages, dim, v_dim, tiles.held))
     call = Call(batch_of(problem), terms_of(problem), listed, scales, results, *map(constant, spans), *constants)
     queries = 64 * tiles.groups
-    schedule = schedule_of(problem, problem.heads, problem.queries, queries)
+    schedule = schedule_of(problem, problem.heads, problem.queries, queries, tiles.programs)
     schedule = long_first(plan, problem, schedule, problem.inputs.by_query, queries, problem.options.block_q)
-    programs = min(schedule.total, problem.machine.processors * (2 if tiles.groups == 1 else 1))
+    programs = min(schedule.total, problem.machine.processors * tiles.programs)
     arguments = (*maps, *terms, out_map, call, schedule, tickets_of(plan, problem, schedule, programs))
-    registers = 168 if tiles.groups == 2 else 128  # An even share. The kernel then moves the loader's to the others.
+    # An even share of the SM's 512 for a thread of each warpgroup. The kernel then moves the loader's to the others.
+    registers = 512 // (tiles.programs * (tiles.groups + 1)) // 8 * 8
     launch(plan, problem.machine, hopper_forward, programs, *arguments, num_warps=4, maxnreg=registers)
 
 

@@ -18,6 +18,7 @@ from attnkit.backends.hopper.products import (
     computed,
     finished,
     packed,
+    rescaled,
     result_layout,
     scaled,
     start_scores,
@@ -28,6 +29,7 @@ from attnkit.backends.hopper.products import (
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
 from attnkit.backends.hopper.transfers import key_extent, query_rows, store
 from attnkit.backends.tiles.dropout import dropped, kept, open_stream
+from attnkit.backends.tiles.key_bits import key_bits
 from attnkit.backends.tiles.places import Place, across, down, unsplit
 from attnkit.backends.tiles.scores import alibi_slope, capped, masked, only_visible, with_terms
 from attnkit.backends.tiles.sequences import Sequence, open_sequence, query_origin
@@ -46,12 +48,16 @@ class Call(NamedTuple):
     k_spans: Any
     v_spans: Any
     GROUPS: Any
+    TURNS: Any
+    """How many of them take turns. FP8's products are too brief to be worth waiting for."""
     KEYS: Any
     SLICES: Any
     """A tile of keys is made of this many steps of the walk, which need not lie side by side."""
     STAGES: Any
     D: Any
     DV: Any
+    HELD: Any
+    """q is kept in registers, which spares shared memory's bandwidth and lets the next q in early."""
 
 
 class Shared(NamedTuple):
@@ -101,7 +107,7 @@ def attend(call: Call, shared: Shared, out: gl.tuple, GROUP: gl.constexpr) -> No
     BITS: gl.constexpr = shared.q.slots.dtype.primitive_bitwidth
     ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS, BITS))
     if GROUP == call.GROUPS - 1:
-        pass_turn(GROUP, call.GROUPS)
+        pass_turn(GROUP, call.TURNS)
     items, asked, count = 0, gl.to_tensor(GROUP), 0
     work = read(shared.board, items)
     while work.tile != NO_MORE:
@@ -133,7 +139,7 @@ def attend(call: Call, shared: Shared, out: gl.tuple, GROUP: gl.constexpr) -> No
         items += 1
         work = read(shared.board, items)
     if GROUP == 0:
-        await_turn(GROUP, call.GROUPS)  # Takes the last turn that was passed, and leaves the barrier clean.
+        await_turn(GROUP, call.TURNS)  # Takes the last turn that was passed, and leaves the barrier clean.
     tma.store_wait(0)
 
 
@@ -151,19 +157,23 @@ def _sweep(
 ) -> tuple:
     """The weighted sum of the values, with each row's maximum and sum."""
     q = slot(shared.q, asked)
+    if call.HELD:
+        q = q.load(gl.DotOperandLayout(0, result_layout(call.KEYS), 2))
     receive(shared.k, count)
     products = warpgroup_mma_wait(0, deps=[start_scores(q, slot(shared.k, count), call.k_spans)])
     release(shared.k, count)
+    if call.HELD:
+        release(shared.q, asked)
     s, place = _scores(call, shared, rows, products, count, steps - 1, GROUP)
     weights, decay, maxima, row_sums = _weigh(call, rows, s, gl.max(s, 1), place, (row_max, row_max), q.dtype)
     for index in range(1, steps):
         last, count, owed = count, count + 1, decay
         receive(shared.k, count)
-        await_turn(GROUP, call.GROUPS)
+        await_turn(GROUP, call.TURNS)
         next_products = start_scores(q, slot(shared.k, count), call.k_spans)
         receive(shared.v, last)
         next_sums = _start_values(call, weights, slot(shared.v, last), sums)
-        pass_turn(GROUP, call.GROUPS)
+        pass_turn(GROUP, call.TURNS)
         products = warpgroup_mma_wait(len(next_sums), deps=[next_products])
         release(shared.k, count)
         s, place = _scores(call, shared, rows, products, count, steps - 1 - index, GROUP)
@@ -172,8 +182,9 @@ def _sweep(
         release(shared.v, last)
         weights, decay, maxima, tile_sums = _weigh(call, rows, s, tile_max, place, maxima, q.dtype)
         row_sums = row_sums * by_rows(decay, row_sums) + tile_sums
-        sums = scaled(done, decay) if call.scales is None else fp8.add_values(sums, owed, done)
-    release(shared.q, asked)
+        sums = rescaled(done, decay) if call.scales is None else fp8.add_values(sums, owed, done)
+    if not call.HELD:
+        release(shared.q, asked)
     receive(shared.v, count)
     done = finished(_start_values(call, weights, slot(shared.v, count), sums))
     release(shared.v, count)
@@ -214,7 +225,12 @@ def _scores(
         s = with_terms(capped(products, call.terms), call.terms, sequence, place, rows.slope, bias)
     if call.terms.mask is not None:
         if call.listed is None or call.listed.OWNER != 0 or flags != 0:
-            mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, edge, GROUP, False)
+            if call.terms.KEY_BITS and call.SLICES == 1:
+                mask = key_bits(call.terms.mask, sequence, head, start, offsets[None, :])
+            else:
+                mask = take_term(
+                    shared.mask, count, call.terms.mask, call.batch, sequence, head, place, edge, GROUP, False
+                )
             s = masked(s, call.terms, mask)
     if edge:
         s = only_visible(s, call.batch, sequence, place, stop)
@@ -255,8 +271,8 @@ def _skip(call: Call, shared: Shared, count: gl.tensor, has_turn: gl.tensor, GRO
     skip_term(shared.bias, count)
     skip_term(shared.mask, count)
     if has_turn:
-        await_turn(GROUP, call.GROUPS)
-        pass_turn(GROUP, call.GROUPS)
+        await_turn(GROUP, call.TURNS)
+        pass_turn(GROUP, call.TURNS)
     receive(shared.v, count)
     release(shared.v, count)
 

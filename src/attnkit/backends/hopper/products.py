@@ -121,3 +121,33 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
     for at in gl.static_range(len(sums)):
         result += (sums[at] * (factor if len(factor.shape) == 0 else by_rows(factor, sums[at])),)
     return result
+
+
+@gluon.constexpr_function
+def _rescale_code(count: int) -> str:
+    """For `count` sums that are updated in place, and a factor for each. The first four of those cover both rows."""
+    tests = "".join(f"setp.neu.or.f32 p, ${2 * count + at}, 1.0, p; " for at in range(4))
+    products = "".join(f"mul.f32 ${at}, ${at}, ${2 * count + at}; " for at in range(count))
+    return f"{{ .reg .pred p; mov.pred p, 0; {tests}vote.sync.any.pred p, p, -1; @!p bra.uni same; {products}same: }}"
+
+
+@gluon.constexpr_function
+def _rescale_operands(count: int) -> str:
+    return ",".join(["=f"] * count + [str(at) for at in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def rescaled(sums: gl.tuple, factors: gl.tensor) -> tuple:
+    """`scaled`, but a warp whose 16 factors are all 1 does nothing. In a long row that is most steps.
+
+    Gluon's own branches are taken by a whole warpgroup, whose vote would go through shared memory.
+    """
+    result = ()
+    for at in gl.static_range(len(sums)):
+        result += (_rescaled(sums[at], by_rows(factors, sums[at]), sums[at].shape[1] // 2),)
+    return result
+
+
+@gluon.jit
+def _rescaled(x: gl.tensor, factors: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_rescale_code(COUNT), _rescale_operands(COUNT), [x, factors], x.dtype, True, COUNT)

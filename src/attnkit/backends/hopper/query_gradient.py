@@ -1,11 +1,11 @@
 """How dq is summed over the programs that own its keys.
 
-dq is cut into *pieces* of 64 queries by up to 64 columns. A warpgroup's share of one is added to an fp32 buffer, as a
+dq is cut into *pieces* of 64 queries by up to 128 columns. A warpgroup's share of one is added to an fp32 buffer, as a
 rule by TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the
 warpgroup's registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
 
-For a repeatable sum, each piece has a counter that admits the key tiles in rising order. The first then stores and
-does not add, so the buffer needs no clearing.
+Each piece has a counter. Whoever comes first stores and does not add, so the buffer needs no clearing. For a
+repeatable sum, the counter admits the key tiles in rising order.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from attnkit.backends.hopper.channels import FIRST_TURN, arrive, meet
 from attnkit.backends.hopper.versions import barrier
 from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.row_stats import RowStats, stats_tile
-from attnkit.backends.tiles.schedule import Schedule, lane_tiles, lanes, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, lane_by_lane, lane_tiles, lanes, query_work
 from attnkit.backends.tiles.sequences import Batch, bare_batch, open_sequence, query_origin
 from attnkit.backends.tiles.strided import Strided, store_rows, strided
 from attnkit.plan import Plan
@@ -28,6 +30,9 @@ from attnkit.view import View
 
 LINE = gl.constexpr(128)
 """The buffer is addressed in lines of this many floats: four for each thread of a warp."""
+
+ADMITTED, ADDED = gl.constexpr(FIRST_TURN.value - 4), gl.constexpr(FIRST_TURN.value - 2)
+"""Named barriers, one for each warpgroup, which an outbox would otherwise use."""
 
 SPIN = gl.constexpr(
     "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; }"
@@ -39,17 +44,19 @@ class Pieces(NamedTuple):
     """How a tile of dq is cut."""
 
     turns: Any
-    """The counters, or None if the order is free."""
+    """The counters. None where the warpgroups add from their registers in any order, to a cleared buffer."""
+    ORDERED: Any
     COUNT: Any
     """Side by side in a tile."""
     WIDTH: Any
 
 
-def open_sums(plan: Plan, problem: Problem, width: int, ordered: bool) -> tuple[View, Pieces]:
+def open_sums(plan: Plan, problem: Problem, width: int, piece: int, by_tma: bool) -> tuple[View, Pieces]:
     """The fp32 buffer, with a row for each tile of queries."""
-    tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), max(width // 64, 1)
-    turns = plan.empty((tiles, count), torch.int32) if ordered else None
-    return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (count, width // count)))
+    tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), width // piece
+    ordered = problem.options.deterministic
+    turns = plan.empty((tiles, count), torch.int32) if ordered or by_tma else None
+    return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (ordered, count, piece)))
 
 
 def sums_map(sums: View, pieces: Pieces) -> Descriptor:
@@ -60,7 +67,7 @@ def sums_map(sums: View, pieces: Pieces) -> Descriptor:
 
 
 def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
-    schedule = schedule_of(problem, problem.heads, problem.queries, stats.BLOCK.value)._replace(section=1, shortfall=0)
+    schedule = lane_by_lane(problem, problem.heads, problem.queries, stats.BLOCK.value)
     result = strided(dq, problem.batch_shape, sums.shape[1] // stats.BLOCK.value)
     arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
     launch(plan, problem.machine, _finish_dq, schedule.total, *arguments, num_warps=4)
@@ -80,23 +87,54 @@ def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def await_turn(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
-    if pieces.turns is not None:
-        gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
 
 
 @gluon.jit
 def pass_turn(pieces: Pieces, piece: gl.tensor) -> None:
     """Waits until this warp's copies have reached global memory, and not only left shared memory."""
-    if pieces.turns is not None:
-        DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
-        gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
-        barrier()
-        gl.atomic_add(pieces.turns + piece, 1, sem="release")
+    DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
+    barrier()
+    gl.atomic_add(pieces.turns + piece, 1, sem="release")
 
 
 @gluon.jit
-def add_piece(sums: gl.tensor, pieces: Pieces, piece: gl.tensor, turn: gl.tensor, dq: gl.tensor) -> None:
-    """From a warpgroup's registers. A warp has 8 lines, and each of its threads four floats of a line."""
+def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
+    """Whether we come first. Who does makes the counter 1, and the others wait until it has passed the turn."""
+    found = gl.atomic_max(pieces.turns + piece, 1, sem="acquire")
+    if found == 1:
+        await_turn(pieces, piece, gl.to_tensor(2))
+    else:
+        gl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+    return found == 0
+
+
+@gluon.jit
+def admit(pieces: Pieces, piece: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr) -> None:
+    """A warp takes the turn for a warpgroup that adds from its registers, and so spares it the trips to L2."""
+    await_turn(pieces, piece, turn)
+    arrive(ADMITTED + GROUP, 160)
+    meet(ADDED + GROUP, 160)
+    pass_turn(pieces, piece)
+
+
+@gluon.jit
+def add_pieces(
+    sums: gl.tensor, pieces: Pieces, first: gl.tensor, turn: gl.tensor, started: gl.tuple, GROUP: gl.constexpr
+) -> None:
+    """Every other piece, from a warpgroup's registers, as each product ends. The first one's counter serves for all."""
+    if pieces.ORDERED:
+        meet(ADMITTED + GROUP, 160)
+    for at in gl.static_range(len(started)):
+        _add_piece(sums, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]]))
+    if pieces.ORDERED:
+        arrive(ADDED + GROUP, 160)
+
+
+@gluon.jit
+def _add_piece(sums: gl.tensor, piece: gl.tensor, turn: gl.tensor, dq: gl.tensor) -> None:
+    """A warp has 8 lines, and each of its threads four floats of a line."""
     lines = in_register_order(dq)
     rows = gl.arange(0, lines.shape[0], gl.SliceLayout(1, lines.type.layout))[:, None]
     at = (
@@ -104,12 +142,10 @@ def add_piece(sums: gl.tensor, pieces: Pieces, piece: gl.tensor, turn: gl.tensor
         + piece.to(gl.int64) * (64 * 64)
         + (rows * LINE + gl.arange(0, LINE, gl.SliceLayout(0, lines.type.layout))[None, :])
     )
-    await_turn(pieces, piece, turn)
     if turn == 0:
         gl.store(at, lines)
     else:
         gl.atomic_add(at, lines, sem="relaxed")
-    pass_turn(pieces, piece)
 
 
 @triton.jit
@@ -135,7 +171,7 @@ def _finish_dq(
         if pieces.turns is None:
             flat = tl.load(at)
         else:
-            flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
+            flat = tl.load(at, mask=tl.load(pieces.turns + first + index % 2) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)

@@ -2,20 +2,24 @@
 
 from typing import NamedTuple
 
-from attnkit.backends.hopper.products import tile_width
+from attnkit.backends.hopper.products import spans_of, tile_width
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.problem import E4M3, Problem
 
 
 class ForwardTiles(NamedTuple):
     groups: int
-    """Warpgroups, with 64 queries each. With only one, two programs share an SM."""
+    """Warpgroups, with 64 queries each."""
     keys: int
     stages: int
     slices: int = 1
     """Runs of keys in a tile."""
     term_room: int = 8
     """Bytes of shared memory for each score of a mask or bias."""
+    programs: int = 1
+    """On each SM. More than one only with a single warpgroup."""
+    held: bool = False
+    """q is kept in registers."""
 
 
 class BackwardTiles(NamedTuple):
@@ -24,7 +28,11 @@ class BackwardTiles(NamedTuple):
     keys: int
     """128 gives each of the two warpgroups its own. With 64 they share the keys and divide the columns."""
     stages: int
-    term_room: int
+    piece: int
+    """The columns of dq that a warpgroup sums at a time."""
+    outbox: int
+    """Slots for such pieces on their way out."""
+    term_room: int = 0
 
 
 FORWARD = {
@@ -35,10 +43,15 @@ FORWARD = {
 }
 FP8 = ForwardTiles(2, 128, 2, slices=2, term_room=0)
 BACKWARD = {
-    32: BackwardTiles(128, 3, 6),
-    64: BackwardTiles(128, 3, 6),
-    128: BackwardTiles(128, 2, 2),
-    256: BackwardTiles(64, 2, 0),
+    32: BackwardTiles(128, 3, 32, 4),
+    64: BackwardTiles(128, 3, 64, 4),
+    128: BackwardTiles(128, 2, 128, 2),
+    256: BackwardTiles(64, 2, 64, 0),
+}
+BACKWARD_WITH_TERMS = BACKWARD | {
+    32: BackwardTiles(128, 3, 32, 4, term_room=6),
+    64: BackwardTiles(128, 3, 64, 2, term_room=6),
+    128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
 
 
@@ -56,18 +69,20 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     tiles = FP8 if takes_fp8(problem) else FORWARD[width]
     terms = (problem.inputs.bias, problem.inputs.mask)
     heavy = options.dropout_p or any(term and term.step(-1) for term in terms)  # These need registers by the tile.
-    if heavy or problem.sparse or -problem.queries % 192 > -problem.queries % 128 + problem.queries // 10:
+    if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
+    elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
+        tiles = tiles._replace(groups=1, keys=64, programs=3)
     if tiles.term_room and staged_bytes(problem) > (0 if width == 128 else 3):
         tiles = tiles._replace(keys=64 if staged_bytes(problem) <= 5 else 32)
-    if width == 32 and 0 < staged_bytes(problem) <= 2:  # Two programs on an SM hide each other's waits for the terms.
-        tiles = tiles._replace(groups=1)
-    if options.block_q == 64:
-        tiles = tiles._replace(groups=1, keys=tiles.keys if tiles.slices == 2 else min(tiles.keys, 64))
+    if tiles.term_room and width == 32 and 0 < staged_bytes(problem) <= 2:  # Programs hide each other's waits.
+        tiles = tiles._replace(groups=1, keys=64, programs=3 if options.dropout_p else 4)
+    if options.block_q == 64 and tiles.groups > 1:
+        tiles = tiles._replace(groups=1, programs=2, keys=tiles.keys if tiles.slices == 2 else min(tiles.keys, 64))
     if options.block_k and tiles.keys > options.block_k:
         tiles = tiles._replace(slices=2, term_room=0)
-    return tiles
+    return tiles._replace(held=not (heavy or takes_fp8(problem)) and width == 128 and len(spans_of(problem.dim)) == 1)
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
-    return BACKWARD[width_of(problem)]
+    return (BACKWARD_WITH_TERMS if staged_bytes(problem) else BACKWARD)[width_of(problem)]

@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
+from attnkit.backends.launch import await_earlier, launch
 from attnkit.backends.tiles.schedule import Schedule, deal
 from attnkit.backends.tiles.strided import Strided, by_row, plane
 from attnkit.plan import Plan
 from attnkit.problem import Problem
 from attnkit.view import View
 
-CHUNK = tl.constexpr(4096)
+CHUNK = tl.constexpr(1024)
 LONG = tl.constexpr(2)
 """Times the mean. The other tiles keep their order, which keeps a head's keys in L2."""
 
@@ -50,8 +50,10 @@ def _order(
     tile: tl.tensor,
     owner: tl.tensor,
     by_key: tl.tensor,
+    EARLY: tl.constexpr,
 ) -> None:
     """Goes backwards, and fills `order` with the short tiles from its end and with the long ones from its start."""
+    await_earlier(EARLY)
     shape = (heads, tile, owner, by_key)
     total = 0.0
     for first in range(0, schedule.total, CHUNK):

@@ -38,4 +38,8 @@ def key_gradient_parts(
         plan.call(torch.Tensor.zero_, part)
     yield parts
     for whole, part in zip(wholes, parts, strict=True):
-        plan.call(lambda whole, part: whole.copy_(part.unflatten(-3, (-1, splits)).sum(-3)), whole, part)
+        plan.call(_add_up, whole, part, splits)
+
+
+def _add_up(whole: torch.Tensor, parts: torch.Tensor, splits: int) -> None:
+    whole.copy_(parts if splits == 1 else parts.unflatten(-3, (-1, splits)).sum(-3))

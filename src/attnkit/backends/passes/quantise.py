@@ -16,7 +16,7 @@ import triton.language as tl
 
 from attnkit.backends.launch import launch
 from attnkit.backends.tiles.e4m3 import LARGEST, from_e4m3, is_native, to_e4m3
-from attnkit.backends.tiles.schedule import Schedule, key_work, lane_block, lane_tiles, lanes, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, key_work, lane_block, lane_by_lane, lane_tiles, lanes, query_work
 from attnkit.backends.tiles.scores import descale
 from attnkit.backends.tiles.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.tiles.strided import Strided, broadcast, by_row, load_rows, store_rows, strided
@@ -107,10 +107,10 @@ def _round(
         found = plan.empty((heads, shares, 4, width), torch.float32)
         launch(plan, machine, _survey, heads * shares, call, k, v, found, shares, num_warps=8)
     launch(plan, machine, _settle, heads, call, k, v, found, shares)
-    schedule = schedule_of(problem, problem.kv_heads, problem.keys, BLOCK.value)._replace(section=1, shortfall=0)
+    schedule = lane_by_lane(problem, problem.kv_heads, problem.keys, BLOCK.value)
     launch(plan, machine, _round_keys, schedule.total, call, k, v, schedule)
     shifts = problem.by_row(plan.empty(problem.lse_shape, torch.float32)) if centred else None
-    schedule = schedule_of(problem, problem.heads, problem.queries, BLOCK.value)._replace(section=1, shortfall=0)
+    schedule = lane_by_lane(problem, problem.heads, problem.queries, BLOCK.value)
     launch(
         plan, machine, _round_queries, schedule.total, call, q, gains, by_row(shifts, shape), problem.scale, schedule
     )

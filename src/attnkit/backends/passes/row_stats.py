@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.launch import Long, Multiple, await_earlier, launch
-from attnkit.backends.tiles.schedule import Schedule, lane_block, lane_tiles, lanes, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, lane_block, lane_by_lane, lane_tiles, lanes, query_work
 from attnkit.backends.tiles.scores import LOG2E, Terms, terms_of
 from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import shift_of
@@ -49,7 +49,7 @@ def prepare_rows(
         lse=by_row(saved.lse, shape),
         lse_rest=by_row(saved.lse_rest, shape),
     )
-    schedule = schedule_of(problem, problem.heads, problem.queries, block)._replace(section=1, shortfall=0)
+    schedule = lane_by_lane(problem, problem.heads, problem.queries, block)
     # Only the units of the terms matter here. Leaving out the rest saves compiling for each of them.
     terms = Terms._make([None] * len(Terms._fields))._replace(FOLDED=terms_of(problem).FOLDED)
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)

@@ -1,10 +1,11 @@
 """Numbers a call's tiles of work, in the order in which they should start.
 
-A lane is one head of one batch entry; in a packed batch, one head of them all. Lanes are taken a section at a time,
-so that what a section reads stays in L2. Within a section the longest tiles come first, so that the short ones fill
-the gaps at the end.
+A lane is one head of one batch entry; in a packed batch, one head of them all. Lanes are taken one at a time, so that
+a lane's tiles run together and share what they read in L2. Where tiles differ in length, the last lanes form one
+*section*, whose longest tiles come first, so that the short ones fill the gaps at the end.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,11 @@ import triton.language as tl
 from attnkit.backends.tiles.sequences import Batch, Edges, Sequence, edge
 from attnkit.problem import Problem
 
+SECTION_WAVES = 2.5
+"""Enough tiles for each program to even out."""
+FEW_WAVES = 4
+"""Up to this many, a persistent grid takes its tiles in a fixed order, which only evens out within one section."""
+
 
 class Schedule(NamedTuple):
     total: Any
@@ -20,8 +26,9 @@ class Schedule(NamedTuple):
     tiles: Any
     """In each lane."""
     section: Any
-    shortfall: Any
-    """The first section has this many lanes fewer: a small one would do most harm at the end."""
+    """How many lanes are taken at a time, before the last section."""
+    last: Any
+    """The lane at which that starts."""
     order: Any = None
     """The tickets in another order, and then four zeros, of which the aligned one can serve as a counter."""
 
@@ -42,16 +49,28 @@ def lanes(problem: Problem, heads: int) -> int:
     return heads if problem.packed else problem.batch * heads
 
 
-def schedule_of(problem: Problem, heads: int, length: int, block: int, at_once: int = 1) -> Schedule:
-    """`at_once` programs share an SM."""
+def is_uneven(problem: Problem, length: int) -> bool:
+    """Whether a causal mask or a wide window makes some tiles much longer than others."""
+    options = problem.options
+    return (options.left is None) != (options.right is None) or (options.left or 0) > length // 4
+
+
+def lane_by_lane(problem: Problem, heads: int, length: int, block: int) -> Schedule:
     tiles, count = lane_tiles(problem, length, block), lanes(problem, heads)
-    options, section = problem.options, 1
-    if problem.packed:
-        section = count
-    elif (options.left is None) != (options.right is None) or (options.left or 0) > length // 4:
-        # Tiles differ in length. A few waves of them are enough to even out.
-        section = min(count, -(-5 * problem.machine.processors * at_once // (2 * tiles)))
-    return Schedule(count * tiles, heads, tiles, section, -count % section)
+    return Schedule(count * tiles, heads, tiles, 1, count)
+
+
+def schedule_of(
+    problem: Problem, heads: int, length: int, block: int, at_once: int = 1, chained: bool = False
+) -> Schedule:
+    """`at_once` programs share an SM. `chained` tiles wait for the one before, so they had better not start with it."""
+    schedule, programs = lane_by_lane(problem, heads, length, block), problem.machine.processors * at_once
+    if not (problem.packed or is_uneven(problem, length)):
+        return schedule
+    if problem.packed or schedule.total <= FEW_WAVES * programs:
+        return schedule._replace(last=0)
+    section = math.ceil(SECTION_WAVES * programs / schedule.tiles)
+    return schedule._replace(section=section if chained else 1, last=schedule.last - section)
 
 
 @triton.jit
@@ -83,9 +102,9 @@ def deal(schedule: Schedule, ticket: tl.tensor) -> tuple:
     """A ticket's lane, and its turn there."""
     if schedule.order is not None:
         ticket = tl.load(schedule.order + ticket)
-    end = ((ticket // schedule.tiles + schedule.shortfall) // schedule.section + 1) * schedule.section
-    end -= schedule.shortfall
-    first = tl.maximum(end - schedule.section, 0)
+    early = ticket < schedule.last * schedule.tiles
+    first = tl.where(early, ticket // (schedule.tiles * schedule.section) * schedule.section, schedule.last)
+    end = tl.where(early, tl.minimum(first + schedule.section, schedule.last), schedule.total // schedule.tiles)
     within = ticket - first * schedule.tiles
     return first + within % (end - first), within // (end - first)
 

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from attnkit import problem as problems
 from attnkit.backends.tiles.dropout import dropout_of
+from attnkit.backends.tiles.key_bits import has_key_bits
 from attnkit.backends.tiles.places import Place
 from attnkit.backends.tiles.sequences import Batch, Sequence
 from attnkit.backends.tiles.strided import Strided, broadcast, by_row, plane
@@ -48,6 +49,8 @@ class Terms(NamedTuple):
     FILLED: Any
     """Masked scores become `FILL`."""
     QUICK_TANH: Any
+    KEY_BITS: Any
+    """`key_bits` can read the mask."""
 
 
 def terms_of(problem: Problem) -> Terms:
@@ -66,6 +69,7 @@ def terms_of(problem: Problem) -> Terms:
         tl.constexpr(folded and not softcap and inputs.alibi_slopes is None),
         tl.constexpr(problem.options.fill_masked),
         tl.constexpr(problem.machine.kind == "cuda" and problem.dtype != torch.float32),
+        tl.constexpr(has_key_bits(problem)),
     )
 
 

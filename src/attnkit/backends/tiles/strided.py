@@ -87,7 +87,18 @@ def load_rows(x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor
 
 @triton.jit
 def store_rows(
-    x: Strided, origin: tl.tensor, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, tile: tl.tensor
+    x: Strided,
+    origin: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    live: tl.tensor,
+    tile: tl.tensor,
+    ADD: tl.constexpr = False,
 ) -> None:
     pointers = origin + (rows * x.row + columns * x.column)
-    tl.store(pointers, tile, mask=live & (columns < x.width) if x.NARROW else live)
+    if x.NARROW:
+        live = live & (columns < x.width)
+    if ADD:
+        tl.atomic_add(pointers, tile, mask=live, sem="relaxed")
+    else:
+        tl.store(pointers, tile, mask=live)

@@ -19,7 +19,7 @@ from attnkit.backends.passes.row_stats import RowStats, load_stats, prepare_rows
 from attnkit.backends.passes.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down
-from attnkit.backends.tiles.schedule import Schedule, key_work, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, key_work, lane_by_lane, query_work, schedule_of
 from attnkit.backends.tiles.scores import Terms, alibi_slope, scores_of, terms_of, through_cap, through_mask
 from attnkit.backends.tiles.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import replay, score_gradient
@@ -76,11 +76,11 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
 
 def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
     tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
-    schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
     in_turn = inputs.run_count is not None and problem.options.deterministic
     if in_turn:
-        schedule = schedule._replace(section=1, shortfall=0)
+        schedule = lane_by_lane(problem, problem.heads, problem.queries, tiles.owned)
     else:
+        schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
         schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
     keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem))
@@ -186,8 +186,8 @@ def _query_tile(
 @triton.jit
 def _add(total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor) -> None:
     columns = tl.arange(0, tile.shape[1])[None, :]
-    live = (keys >= sequence.key_start) & (keys < sequence.key_end) & (columns < total.width)
-    tl.atomic_add(key_origin(total, sequence, head) + keys * total.row + columns, tile, mask=live, sem="relaxed")
+    live = (keys >= sequence.key_start) & (keys < sequence.key_end)
+    store_rows(total, key_origin(total, sequence, head), keys, columns, live, tile, ADD=True)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import triton.language as tl
 from attnkit.backends.launch import launch
 from attnkit.backends.passes.row_stats import RowStats, load_stats, stats_origin
 from attnkit.backends.tiles.dropout import kept, open_stream
+from attnkit.backends.tiles.key_bits import key_bits
 from attnkit.backends.tiles.places import Place, across, down
 from attnkit.backends.tiles.scores import (
     Terms,
@@ -197,8 +198,12 @@ def _score_gradient(
     s = with_terms(capped(products, terms), terms, sequence, place, alibi_slope(terms, sequence, head), bias)
     mask = 1
     if terms.mask is not None:
-        mask = load_term(terms.mask, batch, sequence, head, place, True)
-        s = masked(s, terms, mask)
+        if terms.KEY_BITS:
+            mask = key_bits(terms.mask, sequence, head, key, tl.arange(0, config.KEYS)[None, :])
+        else:
+            mask = load_term(terms.mask, batch, sequence, head, place, True)
+        if not terms.FILLED:  # A filled score's gradient is set to 0 below.
+            s = masked(s, terms, mask)
     p = replay(only_visible(s, batch, sequence, place, end), shift, rest, terms)
     p = repeated(p, sparse, sequence, head, row, place.key.at)
     ds = score_gradient(p, dp, delta, terms, kept(terms.dropout, open_stream(terms.dropout, sequence, head), place))

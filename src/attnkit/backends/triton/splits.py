@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.launch import await_earlier, launch
-from attnkit.backends.tiles.schedule import Schedule, query_work, schedule_of
+from attnkit.backends.tiles.schedule import Schedule, lane_by_lane, query_work
 from attnkit.backends.tiles.scores import Terms, descale, terms_of
 from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import LOWEST, Results, conclude, power
@@ -43,8 +43,8 @@ def open_split(plan: Plan, problem: Problem, short: Short) -> Split:
 
 
 def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -> None:
-    schedule = schedule_of(problem, problem.heads, problem.queries, 1)._replace(section=1, shortfall=0)
-    terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None)
+    schedule = lane_by_lane(problem, problem.heads, problem.queries, 1)
+    terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None, KEY_BITS=None)
     arguments = (split, results, bare_batch(problem), terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
     chunk = 128 if split.count > 40 and problem.v_dim <= 128 else 32  # Each step waits for memory, so there are few.
     launch(
