@@ -62,7 +62,7 @@ def describe(problem: Problem) -> str:
     ahead, back = forward_tiles(problem), backward_tiles(problem)
     return (
         f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages"
-        f"{', FP8' * takes_fp8(problem)}\n"
+        f"{f', {ahead.programs} programs on an SM' * (ahead.programs > 1)}{', FP8' * takes_fp8(problem)}\n"
         f"backward: 64 x {back.keys} tiles, 2 warpgroups, {back.stages} stages"
     )
 

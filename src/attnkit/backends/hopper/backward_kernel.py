@@ -277,6 +277,7 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
 def _write(
     call: Call, shared: Shared, sums_map: TensorMap, dk_map: TensorMap, dv_map: TensorMap, GROUP: gl.constexpr
 ) -> None:
+    """Follows one warpgroup's steps, and sends its pieces of dq, and then its dk and dv, to global memory."""
     outbox = shared.outbox
     items, count, sent = 0, 0, gl.to_tensor(GROUP)
     work = read(shared.board, items)

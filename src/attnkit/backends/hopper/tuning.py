@@ -53,6 +53,7 @@ BACKWARD_WITH_TERMS = BACKWARD | {
     64: BackwardTiles(128, 3, 64, 2, term_room=6),
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
+"""A staged mask or bias takes part of the outbox's memory."""
 
 
 def width_of(problem: Problem) -> int:
@@ -72,7 +73,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
-        tiles = tiles._replace(groups=1, keys=64, programs=3)
+        tiles = tiles._replace(groups=1, keys=64, programs=3)  # As many warpgroups, but less padding.
     if tiles.term_room and staged_bytes(problem) > (0 if width == 128 else 3):
         tiles = tiles._replace(keys=64 if staged_bytes(problem) <= 5 else 32)
     if tiles.term_room and width == 32 and 0 < staged_bytes(problem) <= 2:  # Programs hide each other's waits.
