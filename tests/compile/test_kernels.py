@@ -50,7 +50,9 @@ def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("calls", [("plain", "narrow", "odd", "fp8"), ("wide", "terms", "blocks")], ids="-".join)
+@pytest.mark.parametrize(
+    "calls", [("plain", "narrow", "odd", "pair", "fp8"), ("wide", "wide-ordered", "terms", "blocks")], ids="-".join
+)
 def test_hopper_products_are_not_serialised(calls):
     """ptxas does that by putting a wait after each one."""
     kernels = [kernel for kernel in compiled("sm_90", "hopper", *calls) if kernel["name"].startswith("hopper_")]

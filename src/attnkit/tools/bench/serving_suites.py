@@ -62,6 +62,7 @@ SUITES = (
             Ratio("with quantisation / bf16", ("plain",), 1.25, topic="fp8"),
             Ceiling("relative error", "error", 0.07),
         ),
+        budget=0.9,  # The two draw different power, and the clock takes some tens of milliseconds to follow.
     ),
     Suite(
         "decode",

@@ -43,6 +43,9 @@ def _untidy() -> Iterator[Case]:
     for phase, causal in product(APART, (False, True)):
         for workload in (Attention(1, 32760, 12, 128, causal), Attention(2, 4096, 28, 128, causal, group=7)):
             yield Case(workload, phase, (e.ATTNKIT, e.CUDNN, e.FA4), topic="off-grid")
+    for phase, (head_size, wider) in product(APART, ((80, 128), (96, 128), (192, 256))):
+        tidy = standard(4096, wider, causal=True)
+        yield Case(replace(tidy, head_size=head_size), phase, (e.ATTNKIT, e.PLAIN), tidy, "narrower")
 
 
 def _cpu() -> Iterator[Case]:
@@ -118,10 +121,11 @@ _SUITES = (
     *serving_suites.SUITES,
     Suite(
         "shapes",
-        "Ragged lengths, GQA and packed batches, beside the tidy case of like size",
+        "Ragged lengths, GQA, packed batches and other head sizes, beside the tidy case of like size",
         tuple(sorted(_untidy(), key=lambda case: case.topic)),
         (
             *by_phase("gqa", "plain", 0.9, APART),
+            Ratio("D 80, 96 and 192, calls a second / D 128 and 256", ("plain",), topic="narrower", speed="seconds"),
             *by_phase("packed", "plain", 0.9, APART),
             *by_phase("ragged", "plain", 0.9, APART),
             Ratio("packed / FA4", ("fa4",), topic="packed"),
