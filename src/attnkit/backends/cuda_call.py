@@ -105,6 +105,7 @@ class CudaCall:
         self.arguments = (byref(self.config), c_void_p(function), self.places, None)
         self.device, self.lock = device, threading.Lock()
         self.launch, self.encode = _driver().cuLaunchKernelEx, _driver().cuTensorMapEncodeTiled
+        self.move = _driver().cuTensorMapReplaceAddress
 
     def __call__(self, slots: list[Any]) -> None:
         if not _thread.has_context:
@@ -115,7 +116,10 @@ class CudaCall:
                 words[at] = slots[slot].data_ptr() + offset
             for at, slot, offset, before, after in self.maps:
                 if (address := slots[slot].data_ptr() + offset) != words[at]:  # Its word holds the last address.
-                    _check(self.encode(*before, c_void_p(address), *after))
+                    if words[at]:
+                        _check(self.move(before[0], c_void_p(address)))
+                    else:
+                        _check(self.encode(*before, c_void_p(address), *after))
                     words[at] = address
             self.config.stream = torch._C._cuda_getCurrentRawStream(self.device)
             _check(self.launch(*self.arguments))
