@@ -63,7 +63,7 @@ def selectors():
 
 def softmax():
     for length in (77, 70_001):
-        train(attnkit.softmax_dropout, GPU.randn(3, length), dropout_p=0.1, bias=GPU.randn(length).requires_grad_())
+        train(attnkit.softmax_dropout, GPU.randn(3, length), p=0.1, bias=GPU.randn(length).requires_grad_())
 
 
 CASES = {"lists": lambda: attend("triton", 64, sparsity=list_pattern(GPU, (2, 4), 181, 300))}
