@@ -38,6 +38,7 @@ from attnkit.backends.tiles.schedule import Work
 from attnkit.backends.tiles.scores import (
     alibi_slope,
     capped,
+    load_term,
     masked,
     only_visible,
     through_cap,
@@ -140,6 +141,16 @@ def piece_turn(call: Call, sequence: Sequence, work: Work, head: gl.tensor, tile
 
 
 @gluon.jit
+def _has_holes(call: Call, sequence: Sequence, work: Work, head: gl.tensor) -> gl.tensor:
+    """Whether a padding mask changes some of these keys' scores. Every step then counts as an edge."""
+    holed = False
+    if call.alive is not None:
+        step = gl.minimum(step_of(call.alive, sequence, head, 0, work.tile, call.KEYS), call.alive.blocks - 1)
+        holed = tile_of(call.alive, sequence, head, 0, step, call.KEYS)[1] != 0
+    return holed
+
+
+@gluon.jit
 def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
     items, count, sent = 0, 0, gl.to_tensor(GROUP)
     work = read(shared.board, items)
@@ -155,11 +166,11 @@ def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
             slope, stream = alibi_slope(call.terms, sequence, head), open_stream(call.terms.dropout, sequence, head)
-            keys = Keys(sequence, head, start, stop, slope, stream)
+            keys, holed = Keys(sequence, head, start, stop, slope, stream), _has_holes(call, sequence, work, head)
             for index in range(walk.last - walk.first):
                 tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
                 if not call.PAIRED or (flags & (1 << GROUP)) != 0:
-                    edge = at_edge(walk, walk.last - 1 - index)
+                    edge = at_edge(walk, walk.last - 1 - index) | holed
                     dk, dv, sent = _step(call, shared, keys, held, dk, dv, tile, edge, count, sent, GROUP)
                 else:
                     sent = _skip(call, shared, count, sent, GROUP)
@@ -274,10 +285,12 @@ def _probabilities(
         bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, True, GROUP, True)
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, bias)
     mask = 1
-    if call.terms.mask is not None:
+    if call.terms.mask is not None and call.alive is None:
         mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, True, GROUP, True)
         s = masked(s, call.terms, mask)
     if edge:
+        if call.alive is not None:
+            s = masked(s, call.terms, load_term(call.terms.mask, call.batch, sequence, head, place, True))
         s = only_visible(s, call.batch, sequence, place, keys.stop)
         if call.batch.score_rows is not None:  # A term's rows past a packed sequence's end may hold anything.
             s = gl.where(queries.step < sequence.queries - queries.base, s, float("-inf"))
