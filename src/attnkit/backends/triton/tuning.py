@@ -71,9 +71,9 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if _term_bytes(problem) or problem.options.dropout_p:
         tiles = tiles._replace(streamed=min(tiles.streamed, 64))
     widths = {tile_width(problem.dim), tile_width(problem.v_dim)}
-    if kernel == "dkdv" and problem.dtype.itemsize == 4 and min(widths) == SMALLEST < max(widths):
-        # ptxas 12.8 gives this one's wgmma a descriptor that it never set. With under 64 rows, Triton uses no wgmma.
-        tiles = tiles._replace(owned=min(tiles.owned, 32))
+    if problem.dtype.itemsize == 4 and min(widths) == SMALLEST < max(widths):
+        # For this mix, ptxas 12.8 can give a wgmma a stale descriptor. With under 64 rows, Triton uses no wgmma.
+        tiles = tiles._replace(owned=min(tiles.owned, 32), warps=4)
     if problem.sparse:
         sides = (problem.options.block_q, problem.options.block_k)[:: -1 if kernel == "dkdv" else 1]
         warps = tiles.warps if tiles.owned <= sides[0] else 4
