@@ -7,6 +7,7 @@ Each case first checks that the two agree. They then take turns on the same weig
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -94,7 +95,9 @@ def compare(title: str, model: Any, checked: Work, timed: Work, rounds: int, war
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="a toy model and short inputs")
-    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each case")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="timed runs of each case; five times as many if it is brief"
+    )
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -119,7 +122,16 @@ def main(argv: list[str] | None = None) -> None:
         batch = random_batch(model, prompt, padding)
         title = f"{new} new tokens after {len(batch['input_ids'])} x {prompt}{' padded' if padding else ''}"
         timed = partial(generate, model, batch, new)
-        compare(title, model, partial(decoding_logits, model, batch), timed, arguments.rounds, warm_up=True)
+        compare(title, model, partial(decoding_logits, model, batch), timed, 5 * arguments.rounds, warm_up=True)
+    # Above, each length has been met before. Here none has, so both pay for planning each step's call.
+    lengths = {name: itertools.count(prompt + new, new) for name in RIVALS}
+    batch = random_batch(model, prompt, None)
+
+    def unmet() -> Tensor:
+        return generate(model, random_batch(model, next(lengths[model.config._attn_implementation]), None), new)
+
+    title = f"{new} new tokens at lengths not met before"
+    compare(title, model, partial(decoding_logits, model, batch), unmet, arguments.rounds, warm_up=True)
 
 
 if __name__ == "__main__":

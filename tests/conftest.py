@@ -26,7 +26,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def no_shortcut(monkeypatch):
     """Sends every call through `ops.attention`, for tests that watch or replace it."""
-    monkeypatch.setattr("attnkit.functional.shortcut.run", lambda *_: None)
+    monkeypatch.setattr("attnkit.functional.shortcut._find", lambda *_: None)
 
 
 @pytest.fixture

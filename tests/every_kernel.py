@@ -73,8 +73,7 @@ for name in ("hopper", "triton"):
     CASES[f"{name}-fp8"] = partial(attend, name, 128, precision="fp8")
     for size in (64, 128, 256):
         CASES[f"{name}-{size}"] = partial(attend, name, size, causal=True)
-for size in (128, 256):
-    CASES[f"hopper-{size}-deterministic"] = partial(attend, "hopper", size, causal=True, deterministic=True)
+CASES["hopper-deterministic"] = partial(attend, "hopper", 128, causal=True, deterministic=True)
 
 
 def main(*names):

@@ -92,9 +92,9 @@ def _sink_gradient(sinks: Tensor, saved: Saved[Tensor], delta: Tensor) -> Tensor
     log_p = sinks[:, None] - saved.lse
     if saved.lse_rest is not None:
         log_p = log_p - saved.lse_rest
-    slope = -delta if saved.dlse is None else saved.dlse - delta
-    by_row = torch.where(saved.lse.isinf(), 0, log_p.exp() * slope)
-    return by_row.movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
+    by_row = log_p.exp_() * (delta if saved.dlse is None else delta - saved.dlse)
+    by_row.masked_fill_(saved.lse.isneginf(), 0)
+    return by_row.sum([*range(by_row.ndim - 2), -1]).neg_().to(sinks.dtype)
 
 
 class _Attention(torch.autograd.Function):

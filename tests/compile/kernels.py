@@ -67,7 +67,7 @@ CALLS = {
     "blocks-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
-    "wide-ordered": lambda: (256, torch.bfloat16, {"deterministic": True}),
+    "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 

@@ -51,12 +51,12 @@ def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    "calls", [("plain", "narrow", "odd", "pair", "fp8"), ("wide", "wide-ordered", "terms", "blocks")], ids="-".join
+    "calls", [("plain", "narrow", "odd", "pair", "fp8"), ("wide", "wide-terms", "terms", "blocks")], ids="-".join
 )
 def test_hopper_products_are_not_serialised(calls):
     """ptxas does that by putting a wait after each one."""
     kernels = [kernel for kernel in compiled("sm_90", "hopper", *calls) if kernel["name"].startswith("hopper_")]
-    assert len(kernels) == 2 * len(calls) - ("fp8" in calls)
+    assert len(kernels) == 2 * len(calls) - ("fp8" in calls) + sum(call.startswith("wide") for call in calls)
     for kernel in kernels:
         assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
 

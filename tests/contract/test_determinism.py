@@ -65,14 +65,17 @@ def repeated_call(backend, case):
     """A function that gives the results whose bits are promised. Each has inputs of its own."""
     shape = Shape(2, 2100, 2100, 8, 2)
     small = case in ("packed", "sparse", "default")
-    inputs, options = backend.qkv(shape, *((float16, 64) if small else (bfloat16, 128))), {"deterministic": True}
+    inputs, options = (
+        backend.qkv(shape, *((float16, 64) if small else (bfloat16, 256 if case == "wide" else 128))),
+        {"deterministic": True},
+    )
     if case == "packed":
         inputs, packing = backend.packed(CROWDED_PACKING)
         keys = backend.ints(CROWDED_PACKING.keys)
         options |= packing | {"window": (140, 3), "key_range": (keys // 3, keys)}
     elif case == "sparse":
         options["sparsity"] = map_pattern(backend, (shape.batch, shape.heads), shape.queries, shape.keys)
-    elif case == "causal":
+    elif case in ("causal", "wide"):
         options["causal"] = True
     else:
         precision = "fp8" if case == "fp8" else None
@@ -82,7 +85,7 @@ def repeated_call(backend, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["causal", "packed", "sparse", "default", "fp8"])
+@pytest.mark.parametrize("case", ["causal", "wide", "packed", "sparse", "default", "fp8"])
 def test_a_thousand_repeats_on_two_streams_at_once(gpu_backend, case):
     """Kernels that share the SMs run in ever new orders, which brings out a missing barrier or shared scratch."""
     streams = [torch.cuda.Stream() for _ in range(2)]

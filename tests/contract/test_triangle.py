@@ -43,10 +43,11 @@ def check_triangle(inputs, mask, scale=None):
     [
         (bfloat16, 32, float32, ALIGNED_SIZES),
         (bfloat16, 48, bfloat16, ALIGNED_SIZES),
+        (bfloat16, 160, bfloat16, ALIGNED_SIZES[:2]),
         (float16, 8, float16, ODD_SIZES),
         (float32, 24, float32, ODD_SIZES),
     ],
-    ids=["bf16-32", "bf16-48", "fp16-8", "fp32-24"],
+    ids=["bf16-32", "bf16-48", "bf16-160", "fp16-8", "fp32-24"],
 )
 def test_against_the_eager_form(backend, dtype, dim, bias_dtype, sizes):
     backend.require(dtype, dim)

@@ -13,7 +13,7 @@ main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "llama_speed.
 def test_the_tiny_run_times_every_case(capsys, calls):
     main(["--tiny", "--rounds", "1"])
     rows = capsys.readouterr().out.splitlines()[2:]
-    assert len(rows) == 4
+    assert len(rows) == 5
     assert all(float(row.split()[-1]) > 0 for row in rows)
     assert calls
 

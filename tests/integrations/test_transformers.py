@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnkit import ops
+from attnkit.functional import shortcut
 from attnkit.integrations.transformers import register
 
 transformers = pytest.importorskip("transformers")
@@ -154,6 +155,24 @@ def test_generation(models, tokens, device, calls, kind, side, cache):
     assert_generate_alike(models(kind), tokens, padding(side, device), cache_implementation=cache, disable_compile=True)
     assert calls
     assert side == "holes" or all(inputs.mask is None for inputs, _ in calls)
+
+
+@pytest.mark.parametrize("side", ["none", "left", "holes"])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("gpt2", {"scale_attn_by_inverse_layer_idx": True}), ("gpt_oss", {"num_hidden_layers": 4})]
+)
+def test_layers_that_share_a_mask_keep_their_own_scales_and_sinks(models, tokens, device, kind, changes, side):
+    assert_generate_alike(models(kind, **changes), tokens, padding(side, device))
+
+
+def test_a_decoding_step_looks_its_plan_up_once(models, tokens, device, monkeypatch):
+    model, _ = models("llama", num_hidden_layers=5)
+    mask, found, find = padding("left", device), [], shortcut._find
+    with torch.no_grad():
+        cache = model(tokens[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        monkeypatch.setattr(shortcut, "_find", lambda *call: found.append(call) or find(*call))
+        model(tokens[:, -1:], attention_mask=mask, past_key_values=cache)
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

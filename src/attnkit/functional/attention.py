@@ -67,11 +67,11 @@ def attention(
     if "dropout_p" in options and probability(options["dropout_p"], "dropout_p") and options.get("rng_state") is None:
         require_tensors(q=q)
         options["rng_state"] = draw_rng_state(q.device)
-    results = shortcut.run(_prepare, q, k, v, options) or ops.attention(*parse(q, k, v, **options))  # type: ignore[arg-type]
+    results = shortcut.run(prepare, q, k, v, options) or ops.attention(*parse(q, k, v, **options))  # type: ignore[arg-type]
     return (results[0], results[1]) if return_lse else results[0]
 
 
-def _prepare(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> tuple[Plan, Inputs[Tensor]]:
+def prepare(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> tuple[Plan, Inputs[Tensor]]:
     inputs, settled = parse(q, k, v, **options)
     return planner.forward(settled, signature(inputs)).plan, inputs
 

@@ -22,8 +22,8 @@ Context = Callable[[], AbstractContextManager[object]]
 
 ROUNDS = 6
 FEWEST_ROUNDS = 3  # for a call so long that six would overrun the budget
-# A backward through autograd can cost the host several hundred microseconds, which would hide a shorter kernel.
-GRAPH_BELOW = 2e-3
+# A backward through autograd can cost a slow host a millisecond or two, which would show in a shorter call's time.
+GRAPH_BELOW = 5e-3
 
 
 @dataclass(frozen=True)

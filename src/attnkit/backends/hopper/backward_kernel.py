@@ -1,4 +1,4 @@
-"""The Hopper backward, in one pass of five matrix products.
+"""The Hopper backward, in one pass of five matrix products. Above a head size of 128, `wide_dq.py` adds a second.
 
 A program owns a tile of keys, and one warp streams the queries past its two warpgroups. Each of those has a warp that
 writes its results to global memory. This file sets them up and holds the three warps; `backward_loop.py` holds what
@@ -46,10 +46,9 @@ from attnkit.backends.hopper.channels import (
     release,
     stage_of,
 )
-from attnkit.backends.hopper.products import constant, spans_of, tile_width
+from attnkit.backends.hopper.products import constant, spans_of
 from attnkit.backends.hopper.query_gradient import (
     Pieces,
-    admit,
     await_turn,
     claim,
     finish,
@@ -71,10 +70,11 @@ from attnkit.backends.hopper.transfers import (
 )
 from attnkit.backends.hopper.tuning import backward_tiles, width_of
 from attnkit.backends.hopper.versions import tma_add, tma_load, tma_store
+from attnkit.backends.hopper.wide_dq import plan_dq
 from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.passes.row_stats import prepare_rows, stats_tile
+from attnkit.backends.passes.row_stats import RowStats, prepare_rows, stats_tile
 from attnkit.backends.passes.tile_lists import list_blocks, list_keys, list_padding, list_queries
 from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, is_uneven, key_work, lane_by_lane, schedule_of
 from attnkit.backends.tiles.scores import terms_of
@@ -95,17 +95,42 @@ class Maps(NamedTuple):
     stats: Any
     bias: Any
     mask: Any
+    sums: Any
+    dk: Any
+    dv: Any
 
 
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    tiles, width, ordered = backward_tiles(problem), width_of(problem), problem.options.deterministic
+    tiles, width = backward_tiles(problem), width_of(problem)
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.inputs[:3], saved.dout))
-    sums, pieces = open_sums(plan, problem, width, tiles.piece, tiles.outbox > 0)
-    stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.turns or sums,))
+    maps = tuple(token_map(problem, view, 64, width) for view in (q, dout, k, v))
+    if tiles.piece:
+        sums, pieces = open_sums(plan, problem, width, tiles.piece)
+        stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.turns,))
+        _plan_pass(plan, problem, maps, stats, gradients, sums_map(sums, pieces), pieces)
+        finish(plan, problem, sums, pieces, stats, gradients.dq)
+    else:
+        stats = prepare_rows(plan, problem, saved, gradients.delta, 64)
+        _plan_pass(plan, problem, maps, stats, gradients, None, None)
+        plan_dq(plan, problem, maps, stats, gradients.dq)
+    if gradients.dbias is not None:
+        bias_gradient(plan, problem, dout, stats, gradients.dbias)
+
+
+def _plan_pass(
+    plan: Plan,
+    problem: Problem,
+    maps: tuple[Descriptor, ...],
+    stats: RowStats,
+    gradients: Gradients[View],
+    sums: Descriptor | None,
+    pieces: Pieces | None,
+) -> None:
+    tiles, width, repeatable = backward_tiles(problem), width_of(problem), problem.options.deterministic
     planes = stats.pointer
     rows = View(planes.slot, torch.float32, (planes.shape[0] * planes.strides[0] // 64, 64), (64, 1))
-    splits = _splits(problem, tiles.keys)
-    summed = splits > 1 and not ordered
+    splits, ordered = _splits(problem, tiles.keys), repeatable and pieces is not None
+    summed = splits > 1 and not repeatable
     lists = _lists(plan, problem, tiles.keys)
     schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.keys, chained=ordered)
     if lists[1] and not ordered:
@@ -118,25 +143,21 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
         if problem.inputs.key_start is not None and not summed:  # No tile covers the keys before it.
             for view in parts:
                 plan.call(torch.Tensor.zero_, view)
-        maps = (
-            *(token_map(problem, view, 64, width) for view in (q, dout, k, v)),
+        more_maps = (
             Descriptor(rows, (1, 64), gl.NVMMASharedLayout(0, 32, rank=2)),
             *term_maps(problem, 64, 64, tiles.term_room),
-            sums_map(sums, pieces) if tiles.outbox else None,
+            sums,
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
         spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
-        owned = tuple(zip(*(_owned(size, tiles.keys) for size in (problem.dim, problem.v_dim)), strict=True))
+        dk, dv = (constant(spans_of(size)) for size in (problem.dim, problem.v_dim))
+        owned = ((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ()))
         paired = 0 < problem.options.block_k < tiles.keys
         constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, tiles.outbox, summed, paired))
-        shared = (batch_of(problem), terms_of(problem), *lists, stats, sums, pieces, problem.group // splits, results)
-        arguments = (*maps, Call(*shared, *spans, owned, *constants), schedule, tickets)
+        shared = (batch_of(problem), terms_of(problem), *lists, stats, pieces, problem.group // splits, results)
+        arguments = (*maps, *more_maps, Call(*shared, *spans, owned, *constants), schedule, tickets)
         launch(plan, problem.machine, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
-
-    finish(plan, problem, sums, pieces, stats, gradients.dq)
-    if gradients.dbias is not None:
-        bias_gradient(plan, problem, dout, stats, gradients.dbias)
 
 
 def _splits(problem: Problem, keys: int) -> int:
@@ -164,14 +185,6 @@ def _lists(plan: Plan, problem: Problem, keys: int) -> tuple[TileList | None, ..
     return None, by_key, tile_list(problem, by_query, options.block_q, keys)
 
 
-def _owned(size: int, keys: int) -> tuple[Any, Any]:
-    """The spans of dk, or of dv, that each warpgroup sums."""
-    if keys == 128:
-        return constant(spans_of(size)), constant(spans_of(size))
-    half = max(tile_width(size), 128) // 2
-    return constant(((0, half),)), constant(((half, max(32, tile_width(max(size - half, 1)))),))
-
-
 @gluon.jit
 def hopper_backward(
     q_map: TensorMap,
@@ -191,37 +204,60 @@ def hopper_backward(
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
     shared = Shared(
-        open_board(4),
+        open_board(4 if call.OUTBOX > 0 else 2),
         open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
         open_inbox(allocate_tiles(q_map, call.STAGES), 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
         gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.PLANES, 1, 64], stats_map.layout),
-        gl.allocate_shared_memory(q_map.dtype, [2 * SETS, 64, 64], _layout(q_map.dtype)),
+        _allocate_swap(call, q_map.dtype),
         _open_outbox(call, k_map),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
     fence_async_shared()
     await_earlier(EARLY)
-    gl.warp_specialize(
-        [
-            (differentiate, (call, shared, gl.constexpr(0))),
-            (differentiate, (call, shared, gl.constexpr(1))),
-            (
-                _load,
-                (call, shared, Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map), schedule, tickets),
-            ),
-            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(0))),
-            (_write, (call, shared, sums_map, dk_map, dv_map, gl.constexpr(1))),
-        ],
-        [4, 1, 1, 1],
-        [240, 24, 24, 24],
+    _start_warps(
+        call,
+        shared,
+        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map, sums_map, dk_map, dv_map),
+        schedule,
+        tickets,
     )
 
 
-@gluon.constexpr_function
-def _layout(dtype: Any) -> Any:
-    return gl.NVMMASharedLayout.get_default_for([64, 64], dtype)
+@gluon.jit
+def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
+    if call.OUTBOX > 0:
+        gl.warp_specialize(
+            [
+                (differentiate, (call, shared, gl.constexpr(0))),
+                (differentiate, (call, shared, gl.constexpr(1))),
+                (_load, (call, shared, maps, schedule, tickets)),
+                (_write, (call, shared, maps, gl.constexpr(0))),
+                (_write, (call, shared, maps, gl.constexpr(1))),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (differentiate, (call, shared, gl.constexpr(0))),
+                (differentiate, (call, shared, gl.constexpr(1))),
+                (_load, (call, shared, maps, schedule, tickets)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+
+
+@gluon.jit
+def _allocate_swap(call: Call, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    if call.KEYS == 128:
+        swap = gl.allocate_shared_memory(DTYPE, [4, 64, 64], gl.NVMMASharedLayout.get_default_for([64, 64], DTYPE))
+    else:  # Four threads write 8 floats of a row, and four such rows fill the banks.
+        swap = gl.allocate_shared_memory(gl.float32, [call.STAGES, 64, 64], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+    return swap
 
 
 @gluon.jit
@@ -274,9 +310,7 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
 
 
 @gluon.jit
-def _write(
-    call: Call, shared: Shared, sums_map: TensorMap, dk_map: TensorMap, dv_map: TensorMap, GROUP: gl.constexpr
-) -> None:
+def _write(call: Call, shared: Shared, maps: Maps, GROUP: gl.constexpr) -> None:
     """Follows one warpgroup's steps, and sends its pieces of dq, and then its dk and dv, to global memory."""
     outbox = shared.outbox
     items, count, sent = 0, 0, gl.to_tensor(GROUP)
@@ -289,24 +323,18 @@ def _write(
                 if call.pieces.COUNT > 1 or count % 2 == GROUP:
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
-                    turn = piece_turn(call, sequence, work, head, tile)
-                    if call.OUTBOX > 0:
-                        _write_piece(call.pieces, outbox, sent, sums_map, piece, turn)
-                        sent += 2
-                    elif call.pieces.ORDERED:  # The tiles leave no room for an outbox.
-                        admit(call.pieces, piece, turn, GROUP)
+                    _write_piece(
+                        call.pieces, outbox, sent, maps.sums, piece, piece_turn(call, sequence, work, head, tile)
+                    )
+                    sent += 2
                 count += 1
         if call.results is None:
             start, _, end = own_keys(call, sequence, work, GROUP)
             for which in gl.static_range(2):
                 receive(outbox, sent)
                 fence_async_shared()
-                store(
-                    dv_map if which else dk_map,
-                    key_rows(sequence, work.head, start, end),
-                    0,
-                    outgoing_keys(outbox, sent),
-                )
+                keys = key_rows(sequence, work.head, start, end)
+                store(maps.dv if which else maps.dk, keys, 0, outgoing_keys(outbox, sent))
                 tma.store_wait(0)
                 release(outbox, sent)
                 sent += 2

@@ -4,7 +4,7 @@ dk and dv stay in registers. The scores are transposed, keys down and queries ac
 the products for dv and dk just as the registers hold them. dq takes ds from shared memory.
 
 Up to a head size of 128 each warpgroup has keys of its own, and they swap their ds. Beyond that dk and dv would not
-fit, so both take the same keys, and each sums half of the columns.
+both fit. So the two take the same keys, `_dv_step` hands p to `_dk_step`, and `wide_dq.py` sees to dq.
 """
 
 from typing import Any, NamedTuple
@@ -26,12 +26,21 @@ from attnkit.backends.hopper.channels import (
     slot,
     stage_of,
 )
-from attnkit.backends.hopper.products import finished, result_layout, scaled, start_scores, start_sums, zeros
-from attnkit.backends.hopper.query_gradient import LINE, add_pieces, in_register_order
+from attnkit.backends.hopper.products import (
+    finished,
+    resident,
+    result_layout,
+    scaled,
+    start_scores,
+    start_sums,
+    store_spans,
+    zeros,
+)
+from attnkit.backends.hopper.query_gradient import LINE, in_register_order
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
 from attnkit.backends.hopper.transfers import key_extent
-from attnkit.backends.hopper.versions import barrier, reinterpret
-from attnkit.backends.passes.row_stats import DELTA, REST, SHIFT, stats_tile
+from attnkit.backends.hopper.versions import reinterpret
+from attnkit.backends.passes.row_stats import DELTA, REST, SHIFT
 from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down, unsplit
 from attnkit.backends.tiles.schedule import Work
@@ -47,7 +56,6 @@ from attnkit.backends.tiles.scores import (
 )
 from attnkit.backends.tiles.sequences import Sequence, key_origin, open_sequence
 from attnkit.backends.tiles.softmax import replay, score_gradient
-from attnkit.backends.tiles.strided import store_rows
 from attnkit.backends.tiles.walks import Walk, at_edge, key_walk, query_walk, step_of, tile_of
 
 SCORES = gl.constexpr(result_layout(64))
@@ -63,8 +71,8 @@ class Call(NamedTuple):
     by_query: Any
     """Either of them as the forward walks it, which gives the order of a repeatable sum."""
     stats: Any
-    sums: Any
     pieces: Any
+    """None at wide heads."""
     heads: Any
     """The query heads that one tile of work covers."""
     results: Any
@@ -92,8 +100,9 @@ class Shared(NamedTuple):
     """q, under whose barriers `dout` and `stats` travel too."""
     dout: Any
     stats: Any
-    ds: Any
-    """Two steps' worth. Nobody waits for room: who has the other's next ds knows that it is done with the last."""
+    swap: Any
+    """Two steps' ds, or at wide heads p. Nobody waits for room: who has the other's next ds, or the q that takes this
+    step's slot, knows that the other is done with it."""
     outbox: Any
     """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
     bias: Any
@@ -169,13 +178,15 @@ def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
             keys, holed = Keys(sequence, head, start, stop, slope, stream), _has_holes(call, sequence, work, head)
             for index in range(walk.last - walk.first):
                 tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
-                if not call.PAIRED or (flags & (1 << GROUP)) != 0:
-                    edge = at_edge(walk, walk.last - 1 - index) | holed
+                edge = at_edge(walk, walk.last - 1 - index) | holed
+                if call.KEYS == 64 and GROUP == 0:
+                    dv = _dv_step(call, shared, keys, dv, tile, edge, count)
+                elif call.KEYS == 64:
+                    dk = _dk_step(call, shared, keys, dk, tile, count)
+                elif not call.PAIRED or (flags & (1 << GROUP)) != 0:
                     dk, dv, sent = _step(call, shared, keys, held, dk, dv, tile, edge, count, sent, GROUP)
                 else:
                     sent = _skip(call, shared, count, sent, GROUP)
-                if call.KEYS == 64:
-                    _add_own_dq(call, shared, sequence, work, head, tile, count, GROUP)
                 count += 1
         release(shared.keys, items)
         sent = _store(call, shared, sequence, work, scaled(dk, call.terms.scale), sent, 0, GROUP)
@@ -200,19 +211,18 @@ def _step(
     GROUP: gl.constexpr,
 ) -> tuple:
     """One tile of queries against this warpgroup's keys."""
-    SETS: gl.constexpr = call.KEYS // 64
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
     q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
     receive(shared.queries, count)
     shift = _stat(call, shared, count, SHIFT)  # Now, since the products will keep shared memory busy.
     if len(held) == 0:
-        k, v = _resident(shared, count, GROUP % SETS), _resident(shared, count, SETS + GROUP % SETS)
+        k, v = resident(shared.keys.slots, GROUP, count), resident(shared.keys.slots, 2 + GROUP, count)
     else:
         k, v = held
     next_products, next_dp = start_scores(k, q, call.k_spans), start_scores(v, dout, call.v_spans)
     products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
-    p, tanh, mask, place = _probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
-    keep = kept(call.terms.dropout, keys.stream, place)
+    p, tanh, mask = _probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
+    keep = _kept(call, keys, tile)
     p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
     dp = warpgroup_mma_wait(0, deps=[next_dp])
     ds = score_gradient(p, dp, _stat(call, shared, count, DELTA), call.terms, keep)
@@ -237,6 +247,41 @@ def _step(
 
 
 @gluon.jit
+def _dv_step(
+    call: Call, shared: Shared, keys: Keys, dv: gl.tuple, tile: gl.tensor, edge: gl.tensor, count: gl.tensor
+) -> tuple:
+    """The first warpgroup's half of a step, at wide heads. What it hands over is the factor that turns dp into ds."""
+    stage = stage_of(shared.queries, count)
+    q, dout = slot(shared.queries, count), shared.dout.index(stage)
+    receive(shared.queries, count)
+    shift = _stat(call, shared, count, SHIFT)
+    products = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans)])
+    p, tanh, mask = _probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
+    shared.swap.index(stage).store(through_cap(through_mask(p, call.terms, mask), call.terms, tanh))
+    arrive(FIRST_TURN + stage, 256)
+    dv = finished(
+        start_sums(dropped(p, call.terms.dropout, _kept(call, keys, tile)).to(q.dtype), dout, call.owned[0][1], dv)
+    )
+    release(shared.queries, count)
+    return dv
+
+
+@gluon.jit
+def _dk_step(call: Call, shared: Shared, keys: Keys, dk: gl.tuple, tile: gl.tensor, count: gl.tensor) -> tuple:
+    """The second warpgroup's half."""
+    stage = stage_of(shared.queries, count)
+    q, dout = slot(shared.queries, count), shared.dout.index(stage)
+    receive(shared.queries, count)
+    delta = _stat(call, shared, count, DELTA)
+    dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 1, count), dout, call.v_spans)])
+    meet(FIRST_TURN + stage, 256)
+    ds = score_gradient(shared.swap.index(stage).load(SCORES), dp, delta, call.terms, _kept(call, keys, tile))
+    dk = finished(start_sums(ds.to(q.dtype), q, call.owned[1][0], dk))
+    release(shared.queries, count)
+    return dk
+
+
+@gluon.jit
 def _skip(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
     """A step that the pattern keeps only for the other warpgroup's keys."""
     receive(shared.queries, count)
@@ -245,12 +290,6 @@ def _skip(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: 
     skip_term(shared.mask, count)
     _share(call, shared, gl.zeros([64, 64], shared.dout.dtype, SCORES), count, GROUP)
     return _whole_dq(call, shared, count, sent, GROUP)
-
-
-@gluon.jit
-def _resident(shared: Shared, count: gl.tensor, AT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A tile of k or v. The added zero stops the compiler from hoisting its wgmma descriptors, and spilling them."""
-    return shared.keys.slots.index(AT + (count >> 31))
 
 
 @gluon.jit
@@ -274,10 +313,7 @@ def _probabilities(
     GROUP: gl.constexpr,
 ) -> tuple:
     """From one tile's k . q to p, and what the way back to k . q needs."""
-    sequence, head = keys.sequence, keys.head
-    queries = across(tile * 64, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))
-    place = Place(queries, down(keys.start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))
-
+    sequence, head, place = keys.sequence, keys.head, _place(keys, tile)
     tanh = capped(products, call.terms)
     if call.terms.bias is None:
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, None)
@@ -293,20 +329,31 @@ def _probabilities(
             s = masked(s, call.terms, load_term(call.terms.mask, call.batch, sequence, head, place, True))
         s = only_visible(s, call.batch, sequence, place, keys.stop)
         if call.batch.score_rows is not None:  # A term's rows past a packed sequence's end may hold anything.
-            s = gl.where(queries.step < sequence.queries - queries.base, s, float("-inf"))
+            s = gl.where(place.query.step < sequence.queries - place.query.base, s, float("-inf"))
 
     rest = _stat(call, shared, count, REST) if call.stats.PLANES > REST else 0.0
-    p = replay(s, shift, rest, call.terms)
-    return p, tanh, mask, Place(queries, unsplit(place.key)) if call.batch.LATE_START else place
+    return replay(s, shift, rest, call.terms), tanh, mask
+
+
+@gluon.jit
+def _place(keys: Keys, tile: gl.tensor) -> Place:
+    queries = across(tile * 64, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))
+    return Place(queries, down(keys.start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))
+
+
+@gluon.jit
+def _kept(call: Call, keys: Keys, tile: gl.tensor) -> gl.tensor:
+    place = _place(keys, tile)
+    return kept(
+        call.terms.dropout, keys.stream, Place(place.query, unsplit(place.key)) if call.batch.LATE_START else place
+    )
 
 
 @gluon.jit
 def _share(call: Call, shared: Shared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
-    shared.ds.index((count & 1) * 2 + GROUP if call.KEYS == 128 else GROUP).store(ds)
+    shared.swap.index((count & 1) * 2 + GROUP).store(ds)
     fence_async_shared()
-    if call.KEYS == 64:
-        barrier()
-    elif call.pieces.COUNT == 1 and (count & 1) != GROUP:
+    if call.pieces.COUNT == 1 and (count & 1) != GROUP:
         arrive(FIRST_TURN + (count & 1), 256)
 
 
@@ -329,8 +376,8 @@ def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr)
     """This warpgroup's piece, over both warpgroups' keys."""
     meet(FIRST_TURN + (count & 1), 256)
     at = (count & 1) * 2
-    dq = _start_piece(shared.ds.index(at), _resident(shared, count, 0), None, GROUP, call.pieces.WIDTH)
-    return _start_piece(shared.ds.index(at + 1), _resident(shared, count, 1), dq, GROUP, call.pieces.WIDTH)
+    dq = _start_piece(shared.swap.index(at), resident(shared.keys.slots, 0, count), None, GROUP, call.pieces.WIDTH)
+    return _start_piece(shared.swap.index(at + 1), resident(shared.keys.slots, 1, count), dq, GROUP, call.pieces.WIDTH)
 
 
 @gluon.jit
@@ -347,26 +394,6 @@ def _send_dq(outbox: Channel, sent: gl.tensor, dq: gl.tensor) -> gl.tensor:
     outgoing_piece(outbox, sent, dq.shape[1]).store(in_register_order(dq))
     send(outbox, sent)
     return sent + 2
-
-
-@gluon.jit
-def _add_own_dq(
-    call: Call,
-    shared: Shared,
-    sequence: Sequence,
-    work: Work,
-    head: gl.tensor,
-    tile: gl.tensor,
-    count: gl.tensor,
-    GROUP: gl.constexpr,
-) -> None:
-    """With shared keys, a warpgroup has all of ds, and adds every other piece of dq from its registers."""
-    PIECES: gl.constexpr = (call.k_spans[-1][0] + call.k_spans[-1][1] + 63) // 64
-    started = ()
-    for piece in gl.static_range(GROUP, PIECES, 2):
-        started += (_start_piece(shared.ds.index(GROUP), _resident(shared, count, 0), None, piece, 64),)
-    first = (stats_tile(call.stats, call.batch, sequence, head) + tile) * call.pieces.COUNT + GROUP
-    add_pieces(call.sums, call.pieces, first, piece_turn(call, sequence, work, head, tile), started, GROUP)
 
 
 @gluon.jit
@@ -404,11 +431,5 @@ def _store(
         start, _, end = own_keys(call, sequence, work, GROUP)
         head = work.head * call.heads // call.batch.group if call.SUMMED else work.head
         origin = key_origin(call.results[WHICH], sequence, head)
-        for at in gl.static_range(len(gradient)):
-            x = gradient[at]
-            rows = start + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
-            columns = (
-                call.owned[GROUP][WHICH][at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-            )
-            store_rows(call.results[WHICH], origin, rows, columns, rows < end, x, call.SUMMED)
+        store_spans(call.results[WHICH], origin, start, end, gradient, call.owned[GROUP][WHICH], call.SUMMED)
     return sent

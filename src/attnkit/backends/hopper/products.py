@@ -11,6 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from attnkit.backends.tiles.strided import Strided, store_rows
+
 Spans = tuple[tuple[int, int], ...]
 
 
@@ -48,6 +50,12 @@ def zeros(spans: gl.tuple, BITS: gl.constexpr = 16) -> tuple:
 @gluon.jit
 def columns(tile: gl.base_value, span: gl.tuple) -> gl.base_value:
     return tile if span[1] == tile.shape[1] else tile.slice(span[0], span[1], dim=1)
+
+
+@gluon.jit
+def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """A tile that every step reads. The added zero keeps its descriptors from being hoisted, and then spilled."""
+    return tiles.index(AT + (count >> 31))
 
 
 @gluon.jit
@@ -121,6 +129,23 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
     for at in gl.static_range(len(sums)):
         result += (sums[at] * (factor if len(factor.shape) == 0 else by_rows(factor, sums[at])),)
     return result
+
+
+@gluon.jit
+def store_spans(
+    x: Strided,
+    origin: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    sums: gl.tuple,
+    spans: gl.tuple,
+    ADD: gl.constexpr = False,
+) -> None:
+    """From the registers, to the 64 rows from `first` as far as they lie before `end`."""
+    for at in gl.static_range(len(sums)):
+        rows = first + gl.arange(0, 64, gl.SliceLayout(1, sums[at].type.layout))[:, None]
+        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, sums[at].type.layout))[None, :]
+        store_rows(x, origin, rows, channels, rows < end, sums[at], ADD)
 
 
 @gluon.constexpr_function

@@ -1,8 +1,8 @@
 """How dq is summed over the programs that own its keys.
 
-dq is cut into *pieces* of 64 queries by up to 128 columns. A warpgroup's share of one is added to an fp32 buffer, as a
-rule by TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the
-warpgroup's registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
+dq is cut into *pieces* of 64 queries by up to 128 columns. A warpgroup's share of one is added to an fp32 buffer, by
+TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
+registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
 
 Each piece has a counter. Whoever comes first stores and does not add, so the buffer needs no clearing. For a
 repeatable sum, the counter admits the key tiles in rising order.
@@ -15,9 +15,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from attnkit.backends.hopper.channels import FIRST_TURN, arrive, meet
 from attnkit.backends.hopper.versions import barrier
 from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.row_stats import RowStats, stats_tile
@@ -31,9 +29,6 @@ from attnkit.view import View
 LINE = gl.constexpr(128)
 """The buffer is addressed in lines of this many floats: four for each thread of a warp."""
 
-ADMITTED, ADDED = gl.constexpr(FIRST_TURN.value - 4), gl.constexpr(FIRST_TURN.value - 2)
-"""Named barriers, one for each warpgroup, which an outbox would otherwise use."""
-
 SPIN = gl.constexpr(
     "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; }"
     " fence.proxy.async.global;"
@@ -44,18 +39,18 @@ class Pieces(NamedTuple):
     """How a tile of dq is cut."""
 
     turns: Any
-    """The counters. None where the warpgroups add from their registers in any order, to a cleared buffer."""
+    """The counters."""
     ORDERED: Any
     COUNT: Any
     """Side by side in a tile."""
     WIDTH: Any
 
 
-def open_sums(plan: Plan, problem: Problem, width: int, piece: int, by_tma: bool) -> tuple[View, Pieces]:
+def open_sums(plan: Plan, problem: Problem, width: int, piece: int) -> tuple[View, Pieces]:
     """The fp32 buffer, with a row for each tile of queries."""
     tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), width // piece
     ordered = problem.options.deterministic
-    turns = plan.empty((tiles, count), torch.int32) if ordered or by_tma else None
+    turns = plan.empty((tiles, count), torch.int32)
     return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (ordered, count, piece)))
 
 
@@ -110,44 +105,6 @@ def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
     return found == 0
 
 
-@gluon.jit
-def admit(pieces: Pieces, piece: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr) -> None:
-    """A warp takes the turn for a warpgroup that adds from its registers, and so spares it the trips to L2."""
-    await_turn(pieces, piece, turn)
-    arrive(ADMITTED + GROUP, 160)
-    meet(ADDED + GROUP, 160)
-    pass_turn(pieces, piece)
-
-
-@gluon.jit
-def add_pieces(
-    sums: gl.tensor, pieces: Pieces, first: gl.tensor, turn: gl.tensor, started: gl.tuple, GROUP: gl.constexpr
-) -> None:
-    """Every other piece, from a warpgroup's registers, as each product ends. The first one's counter serves for all."""
-    if pieces.ORDERED:
-        meet(ADMITTED + GROUP, 160)
-    for at in gl.static_range(len(started)):
-        _add_piece(sums, first + 2 * at, turn, warpgroup_mma_wait(len(started) - 1 - at, deps=[started[at]]))
-    if pieces.ORDERED:
-        arrive(ADDED + GROUP, 160)
-
-
-@gluon.jit
-def _add_piece(sums: gl.tensor, piece: gl.tensor, turn: gl.tensor, dq: gl.tensor) -> None:
-    """A warp has 8 lines, and each of its threads four floats of a line."""
-    lines = in_register_order(dq)
-    rows = gl.arange(0, lines.shape[0], gl.SliceLayout(1, lines.type.layout))[:, None]
-    at = (
-        sums
-        + piece.to(gl.int64) * (64 * 64)
-        + (rows * LINE + gl.arange(0, LINE, gl.SliceLayout(0, lines.type.layout))[None, :])
-    )
-    if turn == 0:
-        gl.store(at, lines)
-    else:
-        gl.atomic_add(at, lines, sem="relaxed")
-
-
 @triton.jit
 def _finish_dq(
     sums: tl.tensor,
@@ -168,10 +125,7 @@ def _finish_dq(
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-        if pieces.turns is None:
-            flat = tl.load(at)
-        else:
-            flat = tl.load(at, mask=tl.load(pieces.turns + first + index % 2) != 0, other=0.0)
+        flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)

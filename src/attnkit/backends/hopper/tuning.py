@@ -20,17 +20,19 @@ class ForwardTiles(NamedTuple):
     """On each SM. More than one only with a single warpgroup."""
     held: bool = False
     """q is kept in registers."""
+    turns: bool = True
+    """The warpgroups take turns to issue their products. FP8's are too brief to be worth waiting for."""
 
 
 class BackwardTiles(NamedTuple):
     """A step always takes 64 queries."""
 
     keys: int
-    """128 gives each of the two warpgroups its own. With 64 they share the keys and divide the columns."""
+    """128 gives each of the two warpgroups its own. With 64 one sums dv and the other dk, and neither dq."""
     stages: int
-    piece: int
+    piece: int = 0
     """The columns of dq that a warpgroup sums at a time."""
-    outbox: int
+    outbox: int = 0
     """Slots for such pieces on their way out."""
     term_room: int = 0
 
@@ -41,12 +43,12 @@ FORWARD = {
     128: ForwardTiles(2, 128, 2),
     256: ForwardTiles(2, 64, 2, term_room=0),
 }
-FP8 = ForwardTiles(2, 128, 2, slices=2, term_room=0)
+FP8 = ForwardTiles(2, 128, 2, slices=2, term_room=0, turns=False)
 BACKWARD = {
     32: BackwardTiles(128, 3, 32, 4),
     64: BackwardTiles(128, 3, 64, 4),
     128: BackwardTiles(128, 2, 128, 2),
-    256: BackwardTiles(64, 2, 64, 0),
+    256: BackwardTiles(64, 2),
 }
 BACKWARD_WITH_TERMS = BACKWARD | {
     32: BackwardTiles(128, 3, 32, 4, term_room=6),
@@ -87,3 +89,9 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
     return (BACKWARD_WITH_TERMS if staged_bytes(problem) else BACKWARD)[width_of(problem)]
+
+
+def dq_tiles(problem: Problem) -> ForwardTiles:
+    """At wide heads, where dq has a kernel of its own."""
+    groups = 1 if problem.options.block_q == 64 else 2
+    return ForwardTiles(groups, 64, 2, programs=2 // groups, turns=False)
