@@ -60,11 +60,21 @@ class Descriptor:
     layout: Any
 
 
-def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+def launch(
+    plan: Plan,
+    machine: Machine,
+    kernel: Any,
+    programs: int,
+    *arguments: Any,
+    at_once: int | None = None,
+    **options: Any,
+) -> None:
     """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs.
 
     If a kernel's last argument is EARLY, that is filled in here. On GPUs that can, the kernel then starts while the one
     before it still runs, and must call `await_earlier` before it touches global memory.
+
+    `at_once` limits the programs on an SM of NVIDIA's, by claiming shared memory that they do not use.
     """
     if kernel.arg_names[-1] == "EARLY":
         able = machine.kind == "cuda" and int(machine.arch) >= 90
@@ -74,7 +84,9 @@ def launch(plan: Plan, machine: Machine, kernel: Any, programs: int, *arguments:
     if isinstance(kernel, InterpretedFunction):
         plan.steps.append(lambda slots: kernel[(programs,)](*_real(arguments, slots)))
     else:
-        plan.steps.append(Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options))
+        plan.steps.append(
+            Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options, at_once)
+        )
 
 
 @triton.jit
@@ -94,6 +106,7 @@ class Launch:
     programs: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+    at_once: int | None
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -120,17 +133,18 @@ class Launch:
         kernel = self.compiled
         if self.machine.kind != "cuda":
             return lambda slots: kernel[(self.programs, 1, 1)](*_real(self.arguments, slots))
-        return CudaCall(
-            _load(kernel, self.device.index), kernel.metadata, self.device.index, self.programs, self.parameters()
-        )
+        claimed = self.machine.shared_memory // (self.at_once + 1) + 1 if self.at_once else 0
+        metadata = kernel.metadata._replace(shared=max(kernel.metadata.shared, claimed))
+        function = _load(kernel, self.device.index, metadata.shared)
+        return CudaCall(function, metadata, self.device.index, self.programs, self.parameters())
 
     def __call__(self, slots: list[Any]) -> None:
         self._call(slots)
 
 
 @functools.cache
-def _load(kernel: Any, device: int) -> int:
-    return triton.runtime.driver.active.utils.load_binary(kernel.name, kernel.kernel, kernel.metadata.shared, device)[1]
+def _load(kernel: Any, device: int, shared: int) -> int:
+    return triton.runtime.driver.active.utils.load_binary(kernel.name, kernel.kernel, shared, device)[1]
 
 
 @functools.cache

@@ -257,11 +257,11 @@ def _dv_step(
     shift = _stat(call, shared, count, SHIFT)
     products = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans)])
     p, tanh, mask = _probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
+    weights = dropped(p, call.terms.dropout, _kept(call, keys, tile)).to(q.dtype)
+    next_dv = start_sums(weights, dout, call.owned[0][1], dv)
     shared.swap.index(stage).store(through_cap(through_mask(p, call.terms, mask), call.terms, tanh))
     arrive(FIRST_TURN + stage, 256)
-    dv = finished(
-        start_sums(dropped(p, call.terms.dropout, _kept(call, keys, tile)).to(q.dtype), dout, call.owned[0][1], dv)
-    )
+    dv = finished(next_dv)
     release(shared.queries, count)
     return dv
 

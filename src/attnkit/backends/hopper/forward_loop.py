@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkit.backends.hopper import fp8
 from attnkit.backends.hopper.board import NO_MORE, read
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release, slot
+from attnkit.backends.hopper.fp8_loop import HEADROOM, sweep_fp8
 from attnkit.backends.hopper.key_stream import Call, Shared
 from attnkit.backends.hopper.owned_queries import Rows, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.products import (
@@ -22,9 +23,12 @@ from attnkit.backends.hopper.products import (
     packed,
     rescaled,
     result_layout,
+    row_shares,
+    row_totals,
     scaled,
     start_scores,
     start_sums,
+    store_spans,
     unpacked,
     zeros,
 )
@@ -33,7 +37,6 @@ from attnkit.backends.tiles.dropout import dropped, kept
 from attnkit.backends.tiles.places import Place
 from attnkit.backends.tiles.sequences import Sequence, query_origin
 from attnkit.backends.tiles.softmax import LOWEST, absorb, conclude
-from attnkit.backends.tiles.strided import store_rows
 
 
 class Own(NamedTuple):
@@ -57,7 +60,6 @@ def attend(call: Call, shared: Shared, own: Own, GROUP: gl.constexpr) -> None:
     while work.tile != NO_MORE:
         rows = open_rows(call, work, GROUP)
         sequence, head, first = rows.sequence, rows.head, rows.first
-        gain = 1.0 if call.scales is None else fp8.row_gains(call.scales, call.batch, sequence, head, first, ROW)
         sums = zeros(call.v_spans, BITS)
         row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
         if rows.loaded > 0:
@@ -65,9 +67,13 @@ def attend(call: Call, shared: Shared, own: Own, GROUP: gl.constexpr) -> None:
             count += rows.loaded
             receive(shared.q, asked)
             if rows.steps > 0:
-                sums, row_max, row_sum = _sweep(
-                    call, shared, rows, gain, sums, row_max, asked, count - rows.steps, own.HELD, GROUP
-                )
+                own_first = count - rows.steps
+                if call.scales is None:
+                    sums, row_max, row_sum = _sweep(
+                        call, shared, rows, sums, row_max, asked, own_first, own.HELD, GROUP
+                    )
+                else:
+                    sums, row_max, row_sum = sweep_fp8(call, shared, rows, sums, row_max, asked, own_first, GROUP)
             else:
                 release(shared.q, asked)
             asked += call.GROUPS
@@ -86,7 +92,6 @@ def _sweep(
     call: Call,
     shared: Shared,
     rows: Rows,
-    gain: gl.tensor,
     sums: gl.tuple,
     row_max: gl.tensor,
     asked: gl.tensor,
@@ -103,83 +108,41 @@ def _sweep(
     release(shared.k, count)
     if HELD:
         release(shared.q, asked)
-    s, place = _scores(call, shared, rows, gain, products, count, rows.steps - 1, GROUP)
-    weights, decay, maxima, row_sums = _weigh(call, rows, gain, s, gl.max(s, 1), place, (row_max, row_max), q.dtype)
+    s, place = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)[:2]
+    weights, decay, row_max, row_sums = _weigh(call, rows, s, gl.max(s, 1), place, row_max, q.dtype)
     for index in range(1, rows.steps):
-        last, count, owed = count, count + 1, decay
+        last, count = count, count + 1
         receive(shared.k, count)
         await_turn(GROUP, call.TURNS)
         next_products = start_scores(q, slot(shared.k, count), call.k_spans)
         receive(shared.v, last)
-        next_sums = _start_values(call, weights, slot(shared.v, last), sums)
+        next_sums = start_sums(unpacked(weights, q.dtype), slot(shared.v, last), call.v_spans, sums)
         pass_turn(GROUP, call.TURNS)
         products = warpgroup_mma_wait(len(next_sums), deps=[next_products])
         release(shared.k, count)
-        s, place = _scores(call, shared, rows, gain, products, count, rows.steps - 1 - index, GROUP)
+        s, place = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)[:2]
         tile_max = computed(gl.max(s, 1), count)
-        done = finished(next_sums)
+        sums = finished(next_sums)
         release(shared.v, last)
-        weights, decay, maxima, tile_sums = _weigh(call, rows, gain, s, tile_max, place, maxima, q.dtype)
+        weights, decay, row_max, tile_sums = _weigh(call, rows, s, tile_max, place, row_max, q.dtype)
         row_sums = row_sums * by_rows(decay, row_sums) + tile_sums
-        sums = rescaled(done, decay) if call.scales is None else fp8.add_values(sums, owed, done)
+        sums = rescaled(sums, decay)
     if not HELD:
         release(shared.q, asked)
     receive(shared.v, count)
-    done = finished(_start_values(call, weights, slot(shared.v, count), sums))
+    sums = finished(start_sums(unpacked(weights, q.dtype), slot(shared.v, count), call.v_spans, sums))
     release(shared.v, count)
-    row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.type.layout, assert_trivial=True)
-    if call.scales is not None:
-        done, row_sum = fp8.add_values(sums, decay, done), row_sum * 2.0**-fp8.HEADROOM
-    return done, maxima[0], row_sum
-
-
-@gluon.jit
-def _scores(
-    call: Call,
-    shared: Shared,
-    rows: Rows,
-    gain: gl.tensor,
-    products: gl.tensor,
-    count: gl.tensor,
-    step: gl.tensor,
-    GROUP: gl.constexpr,
-) -> tuple:
-    if call.scales is not None and not call.terms.BARE:
-        products *= gain[:, None]
-    return tile_scores(call, shared, rows, products, count, step, GROUP)[:2]
+    return sums, row_max, row_totals(row_sums, row_max)
 
 
 @gluon.jit
 def _weigh(
-    call: Call,
-    rows: Rows,
-    gain: gl.tensor,
-    s: gl.tensor,
-    tile_max: gl.tensor,
-    place: Place,
-    maxima: gl.tuple,
-    dtype: gl.constexpr,
+    call: Call, rows: Rows, s: gl.tensor, tile_max: gl.tensor, place: Place, row_max: gl.tensor, dtype: gl.constexpr
 ) -> tuple:
-    """The packed weights, the factor by which earlier ones shrink, the new maxima, and each thread's sums."""
-    if call.scales is None:
-        e, decay, row_max = absorb(s, tile_max, maxima[0], call.terms)
-        maxima = (row_max, maxima[1])
-    else:  # The gain joins the exponential's multiply-add, unless a term had to see true scores.
-        gain = gain if call.terms.BARE else gl.full_like(gain, 1.0)
-        e, decay, maxima = fp8.absorb(s, tile_max, gain, maxima, call.terms)
-    # A row is spread over four threads, which need not add up their shares until the end.
-    sums = gl.sum(gl.sum(e.reshape(64, call.KEYS // 8, 4, 2), 3), 1)
-    e = dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place))
-    return packed(e, dtype) if call.scales is None else fp8.packed(e), decay, maxima, sums
-
-
-@gluon.jit
-def _start_values(call: Call, weights: gl.tensor, v: gl.shared_memory_descriptor, sums: gl.tuple) -> tuple:
-    if call.scales is None:
-        started = start_sums(unpacked(weights, v.dtype), v, call.v_spans, sums)
-    else:
-        started = fp8.start_values(fp8.unpacked(weights), v)
-    return started
+    """The packed weights, the factor by which earlier ones shrink, the new maximum, and each thread's sums."""
+    e, decay, row_max = absorb(s, tile_max, row_max, call.terms)
+    weights = dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place))
+    return packed(weights, dtype), decay, row_max, row_shares(e)
 
 
 @gluon.jit
@@ -195,13 +158,12 @@ def _store(
     """By TMA, up to 128 columns at a time, or else from the registers."""
     for at in gl.static_range(len(result)):
         x = result[at]
-        channels = call.v_spans[at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
         if call.scales is not None:
-            x *= fp8.channel_gains(call.scales, call.batch, sequence, head, channels)
+            channels = call.v_spans[at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+            x *= fp8.channel_gains(call.scales, call.batch, sequence, head, channels) * 2.0**-HEADROOM
         if len(own.out) == 0:
-            rows = first + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
             origin = query_origin(own.results.out, sequence, head)
-            store_rows(own.results.out, origin, rows, channels, rows < sequence.queries, x)
+            store_spans(own.results.out, origin, first, sequence.queries, (x,), (call.v_spans[at],))
         else:
             tile = own.out[1].index(GROUP)
             if call.v_spans[at][0] % 128 == 0:

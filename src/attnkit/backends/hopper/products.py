@@ -123,12 +123,31 @@ def by_rows(factors: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def row_shares(x: gl.tensor) -> gl.tensor:
+    """A row is spread over four threads, which need not add up their sums until the end."""
+    return gl.sum(gl.sum(x.reshape(64, x.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def row_totals(shares: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(shares, 1), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
     """By one factor, or by one for each row."""
     result = ()
     for at in gl.static_range(len(sums)):
         result += (sums[at] * (factor if len(factor.shape) == 0 else by_rows(factor, sums[at])),)
     return result
+
+
+@gluon.constexpr_function
+def _by_fours(width: int) -> Any:
+    """`result_layout` after neighbours swap pairs. A thread then has four columns in a row, and stores fill sectors."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
@@ -143,9 +162,10 @@ def store_spans(
 ) -> None:
     """From the registers, to the 64 rows from `first` as far as they lie before `end`."""
     for at in gl.static_range(len(sums)):
-        rows = first + gl.arange(0, 64, gl.SliceLayout(1, sums[at].type.layout))[:, None]
-        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, sums[at].type.layout))[None, :]
-        store_rows(x, origin, rows, channels, rows < end, sums[at], ADD)
+        tile = gl.convert_layout(sums[at].to(x.pointer.dtype.element_ty), _by_fours(spans[at][1]))
+        rows = first + gl.arange(0, 64, gl.SliceLayout(1, tile.type.layout))[:, None]
+        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, tile.type.layout))[None, :]
+        store_rows(x, origin, rows, channels, rows < end, tile, ADD)
 
 
 @gluon.constexpr_function

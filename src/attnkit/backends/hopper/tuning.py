@@ -21,7 +21,7 @@ class ForwardTiles(NamedTuple):
     held: bool = False
     """q is kept in registers."""
     turns: bool = True
-    """The warpgroups take turns to issue their products. FP8's are too brief to be worth waiting for."""
+    """The warpgroups take turns to issue their products."""
 
 
 class BackwardTiles(NamedTuple):
@@ -43,7 +43,7 @@ FORWARD = {
     128: ForwardTiles(2, 128, 2),
     256: ForwardTiles(2, 64, 2, term_room=0),
 }
-FP8 = ForwardTiles(2, 128, 2, slices=2, term_room=0, turns=False)
+FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, turns=False)
 BACKWARD = {
     32: BackwardTiles(128, 3, 32, 4),
     64: BackwardTiles(128, 3, 64, 4),
@@ -75,7 +75,8 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
-        tiles = tiles._replace(groups=1, keys=64, programs=3)  # As many warpgroups, but less padding.
+        # Less padding. FP8's loop has too many registers for three programs.
+        tiles = tiles._replace(groups=2) if takes_fp8(problem) else tiles._replace(groups=1, keys=64, programs=3)
     if tiles.term_room and staged_bytes(problem) > (0 if width == 128 else 3):
         tiles = tiles._replace(keys=64 if staged_bytes(problem) <= 5 else 32)
     if tiles.term_room and width == 32 and 0 < staged_bytes(problem) <= 2:  # Programs hide each other's waits.

@@ -15,6 +15,7 @@ from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbo
 from attnkit.backends.hopper.key_stream import Call, Maps, Shared, launch_stream, start_warps
 from attnkit.backends.hopper.owned_queries import Rows, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.products import (
+    computed,
     finished,
     resident,
     result_layout,
@@ -119,7 +120,7 @@ def _sweep(
         products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
         s, place, tanh, mask = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
         p, keep = replay(s, shift, rest, call.terms), kept(call.terms.dropout, rows.stream, place)
-        dp = warpgroup_mma_wait(0, deps=[next_dp])
+        dp = computed(next_dp, count)
         release(shared.v, count)
         ds = score_gradient(p, dp, delta, call.terms, keep)
         ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(k.dtype)

@@ -16,6 +16,8 @@ from attnkit.problem import Problem
 
 SECTION_WAVES = 2.5
 """Enough tiles for each program to even out."""
+CHAINED_WAVES = 1.5
+"""Sections of this size start a lane's tiles three steps apart. Larger ones lose what those share from L2."""
 FEW_WAVES = 4
 """Up to this many, a persistent grid takes its tiles in a fixed order, which only evens out within one section."""
 
@@ -65,12 +67,13 @@ def schedule_of(
 ) -> Schedule:
     """`at_once` programs share an SM. `chained` tiles wait for the one before, so they had better not start with it."""
     schedule, programs = lane_by_lane(problem, heads, length, block), problem.machine.processors * at_once
+    if chained:
+        schedule = schedule._replace(section=math.ceil(CHAINED_WAVES * programs / schedule.tiles))
     if not (problem.packed or is_uneven(problem, length)):
         return schedule
     if problem.packed or schedule.total <= FEW_WAVES * programs:
         return schedule._replace(last=0)
-    section = math.ceil(SECTION_WAVES * programs / schedule.tiles)
-    return schedule._replace(section=section if chained else 1, last=schedule.last - section)
+    return schedule._replace(last=schedule.last - math.ceil(SECTION_WAVES * programs / schedule.tiles))
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from attnkit.backends.triton.operands import (
     tiled,
     widen_queries,
 )
-from attnkit.backends.triton.splits import Split, finish, merge_splits, open_split, share_of, store_part
+from attnkit.backends.triton.splits import Split, finish, merge_splits, open_split, share_of, splits_in_use, store_part
 from attnkit.backends.triton.tuning import choose_tiles, short_plan
 from attnkit.backends.triton.visits import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of
 from attnkit.plan import Plan
@@ -51,8 +51,8 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
         schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
     keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
-    programs = schedule.total * (short.splits if short else 1)
-    launch(plan, problem.machine, portable_forward, programs, *arguments, **launch_options(tiles))
+    programs, most = (schedule.total * short.splits, short.at_once) if short else (schedule.total, None)
+    launch(plan, problem.machine, portable_forward, programs, *arguments, at_once=most, **launch_options(tiles))
     if split and split.count > 1:
         merge_splits(plan, problem, split, results)
 
@@ -72,11 +72,12 @@ def portable_forward(
     EARLY: tl.constexpr,
 ) -> None:
     await_earlier(EARLY)
+    share, shares = tl.program_id(0) // schedule.total, 1 if split is None else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
     span = config.QUERIES if split is None else config.QUERIES // split.heads
     work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
     sequence, row = open_sequence(batch, work.sequence), work.tile * span
-    if row >= sequence.queries:
+    if (row >= sequence.queries) | (share >= shares):
         return
     if split is None:
         head, heads, own_heads, rows, queries = work.head, work.head, work.head, row + slots, down(row, slots)
@@ -87,7 +88,7 @@ def portable_forward(
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
-        walk = share_of(walk, split, batch, tl.program_id(0) // schedule.total)
+        walk = share_of(walk, share, shares)
     kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
     q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
     q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
@@ -109,7 +110,7 @@ def portable_forward(
             v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
-    if split is not None and split.count > 1:
-        store_part(split, tl.program_id(0) // schedule.total, out, row_max, row_sum, sequence, own_heads, rows)
+    if split is not None and shares > 1:
+        store_part(split, share, out, row_max, row_sum, sequence, own_heads, rows)
     else:
         finish(out, row_max, row_sum, terms, results, sequence, own_heads, kv_head, rows)

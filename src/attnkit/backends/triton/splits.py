@@ -12,7 +12,7 @@ import triton.language as tl
 from attnkit.backends.launch import await_earlier, launch
 from attnkit.backends.tiles.schedule import Schedule, lane_by_lane, query_work
 from attnkit.backends.tiles.scores import Terms, descale, terms_of
-from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
+from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
 from attnkit.backends.tiles.softmax import LOWEST, Results, conclude, power
 from attnkit.backends.tiles.strided import plane, store_rows, strided
 from attnkit.backends.tiles.walks import Walk
@@ -45,7 +45,8 @@ def open_split(plan: Plan, problem: Problem, short: Short) -> Split:
 def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -> None:
     schedule = lane_by_lane(problem, problem.heads, problem.queries, 1)
     terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None, KEY_BITS=None)
-    arguments = (split, results, bare_batch(problem), terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
+    batch = bare_batch(problem)._replace(key_end=batch_of(problem).key_end)
+    arguments = (split, results, batch, terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
     chunk = 128 if split.count > 40 and problem.v_dim <= 128 else 32  # Each step waits for memory, so there are few.
     launch(
         plan,
@@ -59,13 +60,18 @@ def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -
 
 
 @triton.jit
-def share_of(walk: Walk, split: Split, batch: Batch, share: tl.tensor) -> Walk:
+def splits_in_use(split: Split, batch: Batch) -> tl.tensor:
     count = split.count
     if batch.key_end is not None:
         numbers = tl.arange(0, SAMPLE)
         lengths = tl.load(plane(batch.key_end, tl.minimum(numbers, batch.size - 1), 0)).to(tl.float32)
         mean = tl.sum(tl.where(numbers < batch.size, lengths, 0.0), 0) / tl.minimum(batch.size, SAMPLE)
         count = tl.where(tl.max(lengths, 0) <= EVEN * mean, split.if_even, count)
+    return count
+
+
+@triton.jit
+def share_of(walk: Walk, share: tl.tensor, count: tl.tensor) -> Walk:
     steps = tl.cdiv(walk.last - walk.first, count)
     first = tl.minimum(walk.first + share * steps, walk.last)
     return Walk(first, first, first, tl.minimum(first + steps, walk.last))
@@ -125,18 +131,19 @@ def _merge_splits(
     EARLY: tl.constexpr,
 ) -> None:
     """A program merges one row, CHUNK parts at a time."""
+    count = splits_in_use(split, batch)  # The kernel before this one has waited for the lengths, and leaves them alone.
     await_earlier(EARLY)
     work = query_work(schedule, batch, tl.program_id(0), 1)
     sequence = open_sequence(batch, work.sequence)
-    if work.tile >= sequence.queries:
+    if (count == 1) | (work.tile >= sequence.queries):
         return
     out, row_max, row_sum = tl.zeros([1, DV], tl.float32), tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
-    for first in range(0, split.count, CHUNK):
+    for first in range(0, count, CHUNK):
         share = first + tl.arange(0, CHUNK)
         at = query_origin(split.parts, sequence, work.head * split.count + share) + work.tile * split.parts.row
-        outs = tl.load(at[:, None] + tl.arange(0, DV)[None, :], mask=(share < split.count)[:, None], other=0.0)
-        maxima = tl.load(at + DV, mask=share < split.count, other=LOWEST)
-        sums = tl.load(at + DV + 1, mask=share < split.count, other=0.0)
+        outs = tl.load(at[:, None] + tl.arange(0, DV)[None, :], mask=(share < count)[:, None], other=0.0)
+        maxima = tl.load(at + DV, mask=share < count, other=LOWEST)
+        sums = tl.load(at + DV + 1, mask=share < count, other=0.0)
         new_max = tl.maximum(row_max, tl.max(maxima, 0))
         weights, decay = power(maxima - new_max, terms), power(row_max - new_max, terms)
         out = out * decay[:, None] + tl.sum(outs * weights[:, None], 0, keep_dims=True)

@@ -44,6 +44,8 @@ class Short(NamedTuple):
     splits: int
     if_even: int
     """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
+    at_once: int | None = None
+    """The programs that an SM may hold. Left alone, CUDA gives some SMs more than their share, and those lag."""
 
 
 @functools.cache
@@ -113,13 +115,14 @@ def short_plan(problem: Problem) -> Short | None:
     if problem.options.left is not None:
         keys = min(keys, problem.options.left + queries + (problem.options.right or 0))
     programs = problem.batch * problem.heads // heads * triton.cdiv(queries, tiles.owned // heads)
-    slots, steps = max(WARPS_TO_FILL // tiles.warps, 1) * problem.machine.processors, triton.cdiv(keys, tiles.streamed)
+    at_once = max(WARPS_TO_FILL // tiles.warps, 1)
+    slots, steps = at_once * problem.machine.processors, triton.cdiv(keys, tiles.streamed)
     if programs * steps < 4 * slots:  # So little work that a part's fixed cost would outweigh it.
         slots //= 2
     if_even = splits = max(1, min(slots // programs, steps))
     if problem.batch > 1 and (inputs.key_end is not None or problem.packed):
         splits = max(splits, min(keys // UNEVEN_KEYS, triton.cdiv(UNEVEN_WAVES * slots, programs)))
-    return Short(tiles, heads, splits, if_even)
+    return Short(tiles, heads, splits, if_even, at_once if programs * steps >= 16 * slots else None)
 
 
 def _row_bytes(problem: Problem) -> int:
