@@ -36,7 +36,7 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"attnkit.backends.{name}"))
 
 
-def _unavailable(name: str, machine: Machine) -> str | None:
+def unavailable(name: str, machine: Machine) -> str | None:
     if name != "cpu" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     return load(name).unavailable(machine)
@@ -48,7 +48,7 @@ def refusal(name: str, problem: Problem) -> str | None:
         return f"use_backend asks for {problem.options.backend!r}"
     if problem.options.backend is None and name != "cpu" and not problem.machine.is_gpu:
         return "the tensors are not on a GPU"
-    return _unavailable(name, problem.machine) or load(name).declines(problem)
+    return unavailable(name, problem.machine) or load(name).declines(problem)
 
 
 def choose(problem: Problem) -> str:
@@ -65,7 +65,7 @@ def availability() -> dict[str, str | None]:
     """For each back end, why this machine cannot use it, or None."""
     cpu = torch.device("cpu")
     best = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else cpu
-    return {name: _unavailable(name, machine_of(cpu if name == "cpu" else best)) for name in BACKENDS}
+    return {name: unavailable(name, machine_of(cpu if name == "cpu" else best)) for name in BACKENDS}
 
 
 @contextlib.contextmanager

@@ -45,6 +45,11 @@ class Plan:
             make = functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
         return self.provide(make, shape, dtype)
 
+    def zeros(self, shape: Shape, dtype: torch.dtype) -> View:
+        view = self.empty(shape, dtype)
+        self.steps.append(lambda slots: slots[view.slot].zero_())
+        return view
+
     def unused(self, shape: Shape, dtype: torch.dtype) -> View:
         """For an argument that the kernel will not touch: it saves an allocation, and has the type of `empty`."""
         return View(-1, dtype, shape, row_major(shape))

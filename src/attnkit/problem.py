@@ -228,15 +228,6 @@ class Problem:
         """Whether the caller's own numbers reach the scores, which may then be as low as the lowest float."""
         return is_additive(self.inputs, self.options)
 
-    @property
-    def drop_threshold(self) -> int:
-        """A probability is dropped where its 16 random bits are below this."""
-        return round(self.options.dropout_p * 2**16)
-
-    @property
-    def keep_scale(self) -> float:
-        return 0.0 if self.options.dropout_p == 1 else 1 / (1 - self.options.dropout_p)
-
     def shape_like(self, like: View, last: int) -> Shape:
         """The caller's shape for a tensor with the batch, heads and rows of `like`, and `last` columns."""
         *batch, heads, rows, _ = like.shape
@@ -260,6 +251,11 @@ class Problem:
 def is_additive(inputs: Inputs[View] | Inputs[torch.Tensor], options: Options) -> bool:
     mask = inputs.mask
     return inputs.bias is not None or options.fill_masked or (mask is not None and mask.dtype != torch.bool)
+
+
+def drop_rule(p: float) -> tuple[int, float]:
+    """A probability is dropped where its 16 random bits are below the first, and else multiplied by the second."""
+    return round(p * 2**16), 0.0 if p == 1 else 1 / (1 - p)
 
 
 def result_dtype(dtype: torch.dtype) -> torch.dtype:

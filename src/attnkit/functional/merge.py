@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from attnkit.validate import FLOATS
 
 
 def merge(
@@ -64,7 +64,7 @@ def _as_parts(name: str, parts: Sequence[Tensor] | Tensor) -> list[Tensor]:
     for index, part in enumerate(parts):
         if not isinstance(part, Tensor):
             raise TypeError(f"{name}[{index}] must be a tensor, got {type(part).__name__}")
-        if part.dtype not in _FLOATS:
+        if part.dtype not in FLOATS:
             raise TypeError(f"{name}[{index}] must be fp16, bf16, fp32 or fp64, got {part.dtype}")
     return list(parts)
 
@@ -72,7 +72,7 @@ def _as_parts(name: str, parts: Sequence[Tensor] | Tensor) -> list[Tensor]:
 def _check(outs: list[Tensor], lses: list[Tensor], layout: str, out_dtype: torch.dtype | None) -> None:
     if layout not in ("bshd", "bhsd", "thd"):
         raise ValueError(f"layout must be 'bshd', 'bhsd' or 'thd', got {layout!r}")
-    if out_dtype is not None and out_dtype not in _FLOATS:
+    if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be torch.float16, bfloat16, float32 or float64, got {out_dtype!r}")
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs and lses must hold as many parts, at least one, got {len(outs)} and {len(lses)}")

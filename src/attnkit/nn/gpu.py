@@ -10,10 +10,11 @@ import triton.language as tl
 
 from attnkit.backends.launch import launch
 from attnkit.backends.tiles.strided import Strided, strided
+from attnkit.backends.triton.tuning import tile_width
 from attnkit.machine import Machine
 from attnkit.nn import kernels
 from attnkit.plan import Plan, cached
-from attnkit.sparse.gpu import begin, tile_width
+from attnkit.sparse.gpu import begin
 from attnkit.view import View
 
 ROOMY = 200 * 1024
@@ -21,12 +22,12 @@ ROOMY = 200 * 1024
 
 
 def _tokens(x: View) -> Strided:
-    return strided(x, x.shape[:1], tile_width(x))
+    return strided(x, x.shape[:1], tile_width(x.shape[-1]))
 
 
 def _by_chunk(x: View) -> Strided:
     """From (B, H, N, D, D), or (B, H, N, 1, D) for a vector."""
-    return strided(x, x.shape[:2], tile_width(x))
+    return strided(x, x.shape[:2], tile_width(x.shape[-1]))
 
 
 def _summary(products: View, totals: View) -> kernels.Summary:
@@ -43,7 +44,7 @@ def _launch(plan: Plan, machine: Machine, kernel: Any, feature_map: str, chunk: 
     x = plan.inputs[0]
     assert x is not None
     batch, heads, length, _ = x.shape
-    width = tile_width(x)
+    width = tile_width(x.shape[-1])
     rows, stages = (64, 3) if machine.shared_memory >= ROOMY else (32, 1)
     constants = map(tl.constexpr, (feature_map, rows, width, stages, x.dtype == torch.float16))
     if programs := math.prod((batch, heads, triton.cdiv(length, chunk))):

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnkit.backends.cpu.dropout import WORD, philox4x32, state_words
 from attnkit.backends.cpu.parts import boxes, cut
 from attnkit.plan import Plan
+from attnkit.problem import drop_rule
 from attnkit.softmax.problem import Inputs, Problem
 from attnkit.view import View
 
@@ -50,7 +51,7 @@ def _wide(x: Tensor) -> torch.dtype:
 
 def _pieces(problem: Problem, inputs: Inputs[Tensor]) -> Iterator[tuple[tuple[slice, ...], Tensor, Tensor | None]]:
     """For each run of rows: its index, its probabilities, and what dropout multiplies them by."""
-    first_row = 0
+    first_row, (threshold, scale) = 0, drop_rule(problem.p)
     for box in boxes(problem.rows, PIECE // problem.length):
         index = (*box, slice(None))
         p = inputs.x[index].to(_wide(inputs.x), memory_format=torch.contiguous_format, copy=True)
@@ -61,7 +62,7 @@ def _pieces(problem: Problem, inputs: Inputs[Tensor]) -> Iterator[tuple[tuple[sl
         rows, keep = total.numel(), None
         if inputs.rng_state is not None:
             bits = random_bits(inputs.rng_state, first_row, rows, problem.length)
-            keep = (bits >= problem.drop_threshold).to(p.dtype).mul_(problem.keep_scale).reshape(p.shape)
+            keep = (bits >= threshold).to(p.dtype).mul_(scale).reshape(p.shape)
         yield index, p, keep
         first_row += rows
 

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from attnkit.backends.launch import Long, Multiple, launch
+from attnkit.backends.tiles.dropout import dropout_of
 from attnkit.plan import Plan
 from attnkit.softmax import kernels
 from attnkit.softmax.grid import Grid, Operand, choose_tile
-from attnkit.softmax.kernels import Dropout, Moments, Source, Turns
+from attnkit.softmax.kernels import Moments, Source, Turns
 from attnkit.softmax.problem import Problem
 from attnkit.view import ALIGNMENT, View, row_major
 
@@ -87,7 +88,7 @@ def _source(problem: Problem, grid: Grid) -> Source:
         grid.term(mask),
         grid.term(bias),
         grid.operand(dout),
-        state and Dropout(state, Long(state.strides[0]), problem.drop_threshold, problem.keep_scale),
+        dropout_of(state, problem.p),
         grid.steps(dict(enumerate(row_major(problem.rows)))),
         tl.constexpr(problem.from_output),
         tl.constexpr(mask is not None and mask.dtype == torch.bool),

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnkit.backends.tiles.dropout import keep_scale
 from attnkit.backends.tiles.philox import halves, philox4
+from attnkit.backends.tiles.scores import LOG2E
+from attnkit.backends.tiles.softmax import LOWEST
 from attnkit.softmax.grid import Layout, Operand, Place, live_rows, load, locate, row_offsets, store
-
-LOWEST = tl.constexpr(-3.4028234663852886e38)
-LOG2E = tl.constexpr(1.4426950408889634)
 
 
 class Source(NamedTuple):
@@ -27,13 +27,6 @@ class Source(NamedTuple):
     """The `Steps` of a row's number among all of x's rows."""
     FROM_OUTPUT: Any
     BOOL_MASK: Any
-
-
-class Dropout(NamedTuple):
-    state: Any
-    stride: Any
-    threshold: Any
-    keep_scale: Any
 
 
 class Moments(NamedTuple):
@@ -108,11 +101,6 @@ def _reciprocal(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keep_scale(source: Source) -> tl.tensor:
-    return 1.0 if source.dropout is None else source.dropout.keep_scale
-
-
-@triton.jit
 def measure(source: Source, layout: Layout, moments: Moments) -> None:
     """Writes the moments of each piece of each row."""
     place = locate(layout, tl.program_id(0), None)
@@ -134,7 +122,7 @@ def forward(source: Source, layout: Layout, moments: Moments, out: Operand) -> N
     known = None if moments is None else _load_moments(moments, source, layout, place)
     weights, _ = _weights(source, layout, place, known)
     total = tl.sum(weights, 1, keep_dims=True) if known is None else known.total
-    result = _dropped(weights * (_reciprocal(total) * _keep_scale(source)), source, layout, place)
+    result = _dropped(weights * (_reciprocal(total) * keep_scale(source.dropout)), source, layout, place)
     store(out, layout, place, result, 0)
 
 
@@ -149,7 +137,7 @@ def _gradient(source: Source, layout: Layout, moments: Moments, dx: Operand, pla
     # A saved output is normalised again, so that a row of dx still sums to 0 after the output's rounding.
     share = _reciprocal(tl.sum(weights, 1, keep_dims=True) if known is None else known.total)
     dot = tl.sum(weights * dout, 1, keep_dims=True) if known is None else known.dot
-    result = weights * (share * _keep_scale(source)) * (dout - dot * share)
+    result = weights * (share * keep_scale(source.dropout)) * (dout - dot * share)
     store(dx, layout, place, result, 0)
     return result
 

@@ -20,7 +20,7 @@ def _begin(
     plan = Plan(validate.common_device(Inputs._fields, signature), signature)
     machine = machine or machine_of(plan.device)
     name = "cpu" if backend == "cpu" or (backend is None and not machine.is_gpu) else "triton"
-    if reason := dispatch._unavailable(name, machine):
+    if reason := dispatch.unavailable(name, machine):
         raise ValueError(f"the {name} back end declines this call: {reason}")
     given: Inputs[Any] = Inputs._make(plan.inputs)
     floats = validate.FLOATS if name == "cpu" else validate.FLOATS[:-1]

@@ -41,12 +41,3 @@ class Problem:
         then the backward starts again from x.
         """
         return self.inputs.dout is not None and self.inputs.rng_state is None
-
-    @property
-    def drop_threshold(self) -> int:
-        """A probability is dropped where its 16 random bits are below this."""
-        return round(self.p * 2**16)
-
-    @property
-    def keep_scale(self) -> float:
-        return 0.0 if self.p == 1 else 1 / (1 - self.p)

@@ -1,6 +1,5 @@
 """The selectors' steps as plans of kernels.py's launches. ops.py says what each gives."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from attnkit.backends.launch import launch
 from attnkit.backends.tiles.strided import strided
+from attnkit.backends.triton.tuning import tile_width
 from attnkit.machine import Machine
 from attnkit.plan import Plan, cached
 from attnkit.problem import RUN
 from attnkit.sparse import kernels
-from attnkit.view import Shape, Spec, View
+from attnkit.view import Spec, View
 
 
 def begin(signature: Sequence[Any]) -> tuple[Plan, list[Any]]:
@@ -24,30 +24,15 @@ def begin(signature: Sequence[Any]) -> tuple[Plan, list[Any]]:
     return plan, plan.inputs
 
 
-def tile_width(view: View) -> int:
-    return max(16, triton.next_power_of_2(view.shape[-1]))
-
-
 def _pool(plan: Plan, machine: Machine, x: View, block: int, measure: bool) -> tuple[View, View | None]:
     *batch, heads, length, dim = x.shape
-    rows, width = (*batch, heads, triton.cdiv(length, block)), tile_width(x)
+    rows, width = (*batch, heads, triton.cdiv(length, block)), tile_width(dim)
     means, similarity = plan.empty((*rows, dim), torch.float32), plan.empty(rows, torch.float32) if measure else None
     if programs := math.prod(rows):
         # A thread takes 16 bytes of 16-bit rows at a step, so the sums cross threads only once.
         tiles = map(tl.constexpr, (block, max(1024 // width, 8), width))
-        launch(
-            plan,
-            machine,
-            kernels.pool,
-            programs,
-            strided(x, tuple(batch), width),
-            means,
-            similarity,
-            heads,
-            length,
-            *tiles,
-            num_warps=4,
-        )
+        arguments = (strided(x, tuple(batch), width), means, similarity, heads, length, *tiles)
+        launch(plan, machine, kernels.pool, programs, *arguments, num_warps=4)
     return means, similarity
 
 
@@ -89,26 +74,15 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
 def weigh_lines(signature: Sequence[Any], machine: Machine) -> Plan:
     plan, (q, k, lse) = begin(signature)
     *batch, heads, queries, dim = q.shape
-    keys, width = k.shape[-2], tile_width(q)
+    keys, width = k.shape[-2], tile_width(dim)
     plan.results = masses = [plan.empty((*batch, heads, keys), torch.float32) for _ in range(2)]
     if programs := math.prod(q.shape[:-2]) * triton.cdiv(keys, RUN):
         operands = (strided(x, tuple(batch), width) for x in (q, k))
         extent = kernels.Extent(heads, heads // k.shape[-3], queries, keys)
         precision = "tf32x3" if q.dtype == torch.float32 and machine.kind == "cuda" else "ieee"
         constants = map(tl.constexpr, (width, min(width, 128 // q.dtype.itemsize), precision))
-        launch(
-            plan,
-            machine,
-            kernels.weigh_lines,
-            programs,
-            *operands,
-            lse,
-            *masses,
-            extent,
-            dim**-0.5,
-            *constants,
-            num_warps=4,
-        )
+        arguments = (*operands, lse, *masses, extent, dim**-0.5, *constants)
+        launch(plan, machine, kernels.weigh_lines, programs, *arguments, num_warps=4)
     return plan
 
 
@@ -117,14 +91,9 @@ def list_lines(queries: int, keys: int, signature: Sequence[Any], machine: Machi
     plan, (columns, distances) = begin(signature)
     rows = (*columns.shape[:-1], triton.cdiv(queries, RUN))
     run_room = min(distances.shape[-1], triton.cdiv(keys, RUN))
-
-    def zeros(shape: Shape) -> View:
-        return plan.provide(
-            functools.partial(torch.zeros, shape, dtype=torch.int32, device=plan.device), shape, torch.int32
-        )
-
     run_count, column_count = plan.empty(rows, torch.int32), plan.empty(rows, torch.int32)
-    plan.results = lists = run_count, zeros((*rows, run_room)), column_count, zeros((*rows, columns.shape[-1]))
+    runs, singles = (plan.zeros((*rows, room), torch.int32) for room in (run_room, columns.shape[-1]))
+    plan.results = lists = run_count, runs, column_count, singles
     if programs := math.prod(rows):
         lines = kernels.Lines(columns, columns.shape[-1], distances, distances.shape[-1])
         arguments = (lines, kernels.Lists(*lists, run_room), queries, keys, tl.constexpr(1024))

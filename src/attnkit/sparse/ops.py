@@ -31,7 +31,7 @@ def run_plan(module: str, builder: str, tensors: tuple[Tensor, ...], *settings: 
 
 @functools.cache
 def _load(module: str, device: torch.device) -> Any:
-    if reason := dispatch._unavailable("triton", machine_of(device)):
+    if reason := dispatch.unavailable("triton", machine_of(device)):
         raise ValueError(f"the triton back end declines this call: {reason}")
     return importlib.import_module(module)
 

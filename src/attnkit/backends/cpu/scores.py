@@ -8,7 +8,7 @@ from torch import Tensor
 from attnkit.backends.cpu import dropout, e4m3
 from attnkit.backends.cpu.parts import Part, cut
 from attnkit.backends.cpu.tiling import Tile
-from attnkit.problem import FILL, Inputs, Problem
+from attnkit.problem import FILL, Inputs, Problem, drop_rule
 
 
 class Scores(NamedTuple):
@@ -43,6 +43,7 @@ class Scorer:
             keys = slice(part.extent.key_start, part.extent.key_end)
             self.q, self.k, self.v, self.lost = e4m3.rounded(self.q, self.k, self.v, keys, not problem.options.softcap)
         self.streams = None
+        self.threshold, self.keep_scale = drop_rule(problem.options.dropout_p)
         if problem.options.dropout_p > 0:
             assert inputs.rng_state is not None
             batch = torch.arange(problem.batch, device="cpu").view(problem.batch_shape)[part.batch]
@@ -90,9 +91,9 @@ class Scorer:
     def dropped(self, tile: Tile) -> Tensor | None:
         if self.streams is None:
             return None
-        return dropout.dropped(self.streams, tile.rows, tile.columns, self.problem.drop_threshold)
+        return dropout.dropped(self.streams, tile.rows, tile.columns, self.threshold)
 
     def keep_factors(self, tile: Tile) -> Tensor | None:
         """What dropout multiplies the probabilities by."""
         dropped = self.dropped(tile)
-        return None if dropped is None else (~dropped).to(self.q.dtype).mul_(self.problem.keep_scale)
+        return None if dropped is None else (~dropped).to(self.q.dtype).mul_(self.keep_scale)

@@ -57,13 +57,14 @@ def declines(problem: Problem) -> str | None:
 
 
 def describe(problem: Problem) -> str:
-    from attnkit.backends.hopper.tuning import backward_tiles, forward_tiles, takes_fp8
+    from attnkit.backends.hopper.tuning import backward_tiles, dq_tiles, forward_tiles, takes_fp8
 
     ahead, back = forward_tiles(problem), backward_tiles(problem)
     return (
         f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages"
         f"{f', {ahead.programs} programs on an SM' * (ahead.programs > 1)}{', FP8' * takes_fp8(problem)}\n"
         f"backward: 64 x {back.keys} tiles, 2 warpgroups, {back.stages} stages"
+        f"{f'; dq apart, in {64 * dq_tiles(problem).groups} x 64 tiles' * (not back.piece)}"
     )
 
 

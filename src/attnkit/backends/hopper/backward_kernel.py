@@ -1,103 +1,37 @@
-"""The Hopper backward, in one pass of five matrix products. Above a head size of 128, `wide_dq.py` adds a second.
+"""Sets up the Hopper backward: one pass of five matrix products, or above a head size of 128 two passes of seven.
 
-A program owns a tile of keys, and one warp streams the queries past its two warpgroups. Each of those has a warp that
-writes its results to global memory. This file sets them up and holds the three warps; `backward_loop.py` holds what
-the warpgroups do.
+`query_stream.py` holds the warps that load and write, and `backward_loop.py` the warpgroups.
 """
-
-from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from attnkit.backends.hopper.backward_loop import (
-    Call,
-    Shared,
-    differentiate,
-    outgoing_keys,
-    outgoing_piece,
-    own_keys,
-    piece_turn,
-    query_tile,
-    walk_of,
-)
-from attnkit.backends.hopper.board import (
-    NO_MORE,
-    Tickets,
-    close_board,
-    first_ticket,
-    next_ticket,
-    open_board,
-    post,
-    read,
-    tickets_of,
-)
-from attnkit.backends.hopper.channels import (
-    FIRST_NAME,
-    Channel,
-    announce,
-    drain,
-    open_channel,
-    open_inbox,
-    open_outbox,
-    receive,
-    release,
-    stage_of,
-)
+from attnkit.backends.hopper.backward_loop import differentiate
+from attnkit.backends.hopper.board import Tickets, open_board, tickets_of
+from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, open_outbox
 from attnkit.backends.hopper.products import constant, spans_of
-from attnkit.backends.hopper.query_gradient import (
-    Pieces,
-    await_turn,
-    claim,
-    finish,
-    open_sums,
-    pass_turn,
-    sums_map,
-)
-from attnkit.backends.hopper.staged_terms import open_term, send_term, term_maps
-from attnkit.backends.hopper.transfers import (
-    TensorMap,
-    allocate_tiles,
-    key_rows,
-    load,
-    mappable,
-    query_rows,
-    staged,
-    store,
-    token_map,
-)
+from attnkit.backends.hopper.query_gradient import Pieces, finish, open_sums, sums_map
+from attnkit.backends.hopper.query_stream import Call, Maps, Shared, load_queries, write_results
+from attnkit.backends.hopper.staged_terms import open_term, term_maps
+from attnkit.backends.hopper.transfers import TensorMap, allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import backward_tiles, width_of
-from attnkit.backends.hopper.versions import tma_add, tma_load, tma_store
 from attnkit.backends.hopper.wide_dq import plan_dq
 from attnkit.backends.launch import Descriptor, await_earlier, launch
 from attnkit.backends.passes.long_first import long_first
 from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.passes.row_stats import RowStats, prepare_rows, stats_tile
+from attnkit.backends.passes.row_stats import RowStats, prepare_rows
 from attnkit.backends.passes.tile_lists import list_blocks, list_keys, list_padding, list_queries
-from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, is_uneven, key_work, lane_by_lane, schedule_of
+from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, is_uneven, lane_by_lane, schedule_of
 from attnkit.backends.tiles.scores import terms_of
-from attnkit.backends.tiles.sequences import batch_of, open_sequence
+from attnkit.backends.tiles.sequences import batch_of
 from attnkit.backends.tiles.strided import strided
 from attnkit.backends.tiles.walks import TileList, tile_list
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.view import View
-
-
-class Maps(NamedTuple):
-    q: Any
-    dout: Any
-    k: Any
-    v: Any
-    stats: Any
-    bias: Any
-    mask: Any
-    sums: Any
-    dk: Any
-    dv: Any
 
 
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
@@ -232,9 +166,9 @@ def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tic
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (_load, (call, shared, maps, schedule, tickets)),
-                (_write, (call, shared, maps, gl.constexpr(0))),
-                (_write, (call, shared, maps, gl.constexpr(1))),
+                (load_queries, (call, shared, maps, schedule, tickets)),
+                (write_results, (call, shared, maps, gl.constexpr(0))),
+                (write_results, (call, shared, maps, gl.constexpr(1))),
             ],
             [4, 1, 1, 1],
             [240, 24, 24, 24],
@@ -244,7 +178,7 @@ def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tic
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (_load, (call, shared, maps, schedule, tickets)),
+                (load_queries, (call, shared, maps, schedule, tickets)),
             ],
             [4, 1],
             [240, 24],
@@ -268,95 +202,3 @@ def _open_outbox(call: Call, k_map: TensorMap) -> tuple:
         slots = allocate_tiles(k_map, call.OUTBOX * 2 * call.pieces.WIDTH // call.D)
         outbox = open_outbox(slots, call.OUTBOX, FIRST_NAME + call.STAGES)
     return outbox
-
-
-@gluon.jit
-def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
-    SETS: gl.constexpr = call.KEYS // 64
-    items, count, ticket = 0, 0, first_ticket(tickets)
-    while ticket < schedule.total:
-        work = key_work(schedule, call.batch, ticket, call.KEYS)
-        sequence = open_sequence(call.batch, work.sequence)
-        if work.tile * call.KEYS < sequence.keys:
-            post(shared.board, items, work)
-            barrier = announce(shared.keys, items, 2 * SETS * maps.k.block_type.nbytes)
-            for group in gl.static_range(SETS):
-                start, stop, _ = own_keys(call, sequence, work, group)
-                keys = key_rows(sequence, work.head * call.heads // call.batch.group, start, stop)
-                load(maps.k, keys, 0, barrier, shared.keys.slots.index(group))
-                load(maps.v, keys, 0, barrier, shared.keys.slots.index(SETS + group))
-            for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-                walk, first_tile = (
-                    walk_of(call, sequence, work, head),
-                    stats_tile(call.stats, call.batch, sequence, head),
-                )
-                for index in range(walk.last - walk.first):
-                    tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                    row, key, stage = tile * 64, work.tile * call.KEYS, stage_of(shared.queries, count)
-                    SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.PLANES * maps.stats.block_type.nbytes
-                    full = announce(shared.queries, count, SIZE)
-                    load(maps.q, query_rows(sequence, head, row), 0, full, shared.queries.slots.index(stage))
-                    load(maps.dout, query_rows(sequence, head, row), 0, full, shared.dout.index(stage))
-                    for plane in gl.static_range(call.stats.PLANES):
-                        at = plane * (call.stats.plane // 64).to(gl.int32) + first_tile + tile
-                        tma_load(maps.stats, [at, 0], full, shared.stats.index(stage * call.stats.PLANES + plane))
-                    send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, key, True)
-                    send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, key, True)
-                    count += 1
-            items += 1
-        ticket = next_ticket(tickets, ticket)
-    close_board(shared.board, items)
-    drain(shared.queries, count)
-
-
-@gluon.jit
-def _write(call: Call, shared: Shared, maps: Maps, GROUP: gl.constexpr) -> None:
-    """Follows one warpgroup's steps, and sends its pieces of dq, and then its dk and dv, to global memory."""
-    outbox = shared.outbox
-    items, count, sent = 0, 0, gl.to_tensor(GROUP)
-    work = read(shared.board, items)
-    while work.tile != NO_MORE:
-        sequence = open_sequence(call.batch, work.sequence)
-        for head in range(work.head * call.heads, (work.head + 1) * call.heads):
-            walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
-            for index in range(walk.last - walk.first):
-                if call.pieces.COUNT > 1 or count % 2 == GROUP:
-                    tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                    piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
-                    _write_piece(
-                        call.pieces, outbox, sent, maps.sums, piece, piece_turn(call, sequence, work, head, tile)
-                    )
-                    sent += 2
-                count += 1
-        if call.results is None:
-            start, _, end = own_keys(call, sequence, work, GROUP)
-            for which in gl.static_range(2):
-                receive(outbox, sent)
-                fence_async_shared()
-                keys = key_rows(sequence, work.head, start, end)
-                store(maps.dv if which else maps.dk, keys, 0, outgoing_keys(outbox, sent))
-                tma.store_wait(0)
-                release(outbox, sent)
-                sent += 2
-        items += 1
-        work = read(shared.board, items)
-
-
-@gluon.jit
-def _write_piece(
-    pieces: Pieces, outbox: Channel, sent: gl.tensor, sums_map: TensorMap, piece: gl.tensor, turn: gl.tensor
-) -> None:
-    if pieces.ORDERED:
-        await_turn(pieces, piece, turn)
-    receive(outbox, sent)
-    # Not claimed until it is at hand, or those who wait for it could be holding it up.
-    first = turn == 0 if pieces.ORDERED else claim(pieces, piece)
-    fence_async_shared()
-    if first:
-        tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
-    else:
-        tma_add(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
-    tma.store_wait(0)
-    release(outbox, sent)
-    if pieces.ORDERED or first:
-        pass_turn(pieces, piece)

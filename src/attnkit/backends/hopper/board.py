@@ -4,7 +4,6 @@ In each program the loading warp draws tickets, and posts the work that they sta
 where the other warps read it. It runs ahead of them, so the next tile's loads overlap this one's end.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +35,7 @@ def tickets_of(plan: Plan, problem: Problem, schedule: Schedule, programs: int, 
     if schedule.order is not None:
         return Tickets(schedule.order.narrow(0, schedule.total + -schedule.total % 4, 1), 1, gl.constexpr(ordered))
     drawn = ordered or schedule.total > (1 if problem.packed else FEW_WAVES) * programs
-    zero = functools.partial(torch.zeros, 1, dtype=torch.int32, device=plan.device)
-    counter = plan.provide(zero, (1,), torch.int32) if drawn else plan.unused((1,), torch.int32)
+    counter = (plan.zeros if drawn else plan.unused)((1,), torch.int32)
     return Tickets(counter, int(drawn), gl.constexpr(ordered))
 
 

@@ -13,13 +13,7 @@ from attnkit.backends.hopper.forward_loop import Own, attend
 from attnkit.backends.hopper.key_stream import Call, Maps, Shared, launch_stream, start_warps
 from attnkit.backends.hopper.products import tile_width
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
-from attnkit.backends.hopper.transfers import (
-    TensorMap,
-    allocate_tiles,
-    mappable,
-    staged,
-    token_map,
-)
+from attnkit.backends.hopper.transfers import TensorMap, allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
 from attnkit.backends.launch import Descriptor, await_earlier
 from attnkit.backends.passes.quantise import quantised, rounded
@@ -47,9 +41,8 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     terms = term_maps(problem, 64, tiles.keys, tiles.term_room)
 
     results = Results(None if by_tma else strided(outputs.out, shape, v_dim), *(by_row(x, shape) for x in outputs[1:]))
-    launch_stream(
-        plan, problem, tiles, hopper_forward, *maps, *terms, out_map, results, gl.constexpr(tiles.held), scales=scales
-    )
+    arguments = (*maps, *terms, out_map, results, gl.constexpr(tiles.held))
+    launch_stream(plan, problem, tiles, hopper_forward, *arguments, scales=scales)
 
 
 def _maps(plan: Plan, problem: Problem, tiles: ForwardTiles) -> list[Descriptor]:

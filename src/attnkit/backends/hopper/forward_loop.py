@@ -67,13 +67,11 @@ def attend(call: Call, shared: Shared, own: Own, GROUP: gl.constexpr) -> None:
             count += rows.loaded
             receive(shared.q, asked)
             if rows.steps > 0:
-                own_first = count - rows.steps
+                begin = count - rows.steps
                 if call.scales is None:
-                    sums, row_max, row_sum = _sweep(
-                        call, shared, rows, sums, row_max, asked, own_first, own.HELD, GROUP
-                    )
+                    sums, row_max, row_sum = _sweep(call, shared, rows, sums, row_max, asked, begin, own.HELD, GROUP)
                 else:
-                    sums, row_max, row_sum = sweep_fp8(call, shared, rows, sums, row_max, asked, own_first, GROUP)
+                    sums, row_max, row_sum = sweep_fp8(call, shared, rows, sums, row_max, asked, begin, GROUP)
             else:
                 release(shared.q, asked)
             asked += call.GROUPS

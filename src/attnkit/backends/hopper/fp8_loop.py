@@ -56,11 +56,10 @@ def sweep_fp8(
         e, decay, maxima = _absorb(s, gain if call.terms.BARE else gl.full_like(gain, 1.0), maxima, call.terms)
         row_sums = row_sums * by_rows(decay, row_sums) + row_shares(e)
         weights = _narrowed(dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place)))
-        receive(shared.v, count)
         left = gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 4), assert_trivial=True)
-        next_tile = warpgroup_mma(
-            left, slot(shared.v, count).permute((1, 0)), gl.zeros_like(total), use_acc=False, is_async=True
-        )
+        values = slot(shared.v, count).permute((1, 0))
+        receive(shared.v, count)
+        next_tile = warpgroup_mma(left, values, gl.zeros_like(total), use_acc=False, is_async=True)
         total = total * by_rows(decay, total) + warpgroup_mma_wait(0, deps=[next_tile])
         release(shared.v, count)
     release(shared.q, asked)

@@ -81,12 +81,12 @@ def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def await_turn(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
+def await_counter(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
     gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_turn(pieces: Pieces, piece: gl.tensor) -> None:
+def advance_counter(pieces: Pieces, piece: gl.tensor) -> None:
     """Waits until this warp's copies have reached global memory, and not only left shared memory."""
     DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
@@ -96,10 +96,10 @@ def pass_turn(pieces: Pieces, piece: gl.tensor) -> None:
 
 @gluon.jit
 def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
-    """Whether we come first. Who does makes the counter 1, and the others wait until it has passed the turn."""
+    """Whether we come first. Who does makes the counter 1, and the others wait until it has advanced it."""
     found = gl.atomic_max(pieces.turns + piece, 1, sem="acquire")
     if found == 1:
-        await_turn(pieces, piece, gl.to_tensor(2))
+        await_counter(pieces, piece, gl.to_tensor(2))
     else:
         gl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
     return found == 0

@@ -120,7 +120,7 @@ def _sweep(
         products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
         s, place, tanh, mask = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
         p, keep = replay(s, shift, rest, call.terms), kept(call.terms.dropout, rows.stream, place)
-        dp = computed(next_dp, count)
+        dp = computed(next_dp, count)  # Not before p, which is made while this runs.
         release(shared.v, count)
         ds = score_gradient(p, dp, delta, call.terms, keep)
         ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(k.dtype)

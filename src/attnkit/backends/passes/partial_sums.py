@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from attnkit.backends.tiles.schedule import lane_tiles, lanes
+from attnkit.backends.tiles.schedule import lane_by_lane
 from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem
 from attnkit.view import View
@@ -16,7 +16,7 @@ WAVES = 1.9
 
 def head_splits(problem: Problem, block: int) -> int:
     """Among how many programs a key tile's query heads are shared."""
-    tiles = lanes(problem, problem.kv_heads) * lane_tiles(problem, problem.keys, block)
+    tiles = lane_by_lane(problem, problem.kv_heads, problem.keys, block).total
     divisors = (count for count in range(1, problem.group) if problem.group % count == 0)
     return next((count for count in divisors if tiles * count >= WAVES * problem.machine.processors), problem.group)
 
@@ -33,9 +33,8 @@ def key_gradient_parts(
     if splits == 1 and not summed:
         yield wholes
         return
-    parts = tuple(plan.empty((*x.shape[:-3], x.shape[-3] * splits, *x.shape[-2:]), torch.float32) for x in wholes)
-    for part in parts if summed else ():
-        plan.call(torch.Tensor.zero_, part)
+    make = plan.zeros if summed else plan.empty
+    parts = tuple(make((*x.shape[:-3], x.shape[-3] * splits, *x.shape[-2:]), torch.float32) for x in wholes)
     yield parts
     for whole, part in zip(wholes, parts, strict=True):
         plan.call(_add_up, whole, part, splits)

@@ -14,7 +14,8 @@ from attnkit.backends.launch import Long
 from attnkit.backends.tiles.philox import halves, philox2, philox4
 from attnkit.backends.tiles.places import Axis, Place
 from attnkit.backends.tiles.sequences import Sequence
-from attnkit.problem import Problem
+from attnkit.problem import drop_rule
+from attnkit.view import View
 
 
 class Dropout(NamedTuple):
@@ -24,11 +25,8 @@ class Dropout(NamedTuple):
     keep_scale: Any
 
 
-def dropout_of(problem: Problem) -> Dropout | None:
-    state = problem.inputs.rng_state
-    if state is None or not problem.options.dropout_p:
-        return None
-    return Dropout(state, Long(state.strides[0]), problem.drop_threshold, problem.keep_scale)
+def dropout_of(state: View | None, p: float) -> Dropout | None:
+    return Dropout(state, Long(state.strides[0]), *drop_rule(p)) if state and p else None
 
 
 @triton.jit

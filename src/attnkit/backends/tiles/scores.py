@@ -64,7 +64,7 @@ def terms_of(problem: Problem) -> Terms:
         *(broadcast(x, problem.batch_shape) for x in (inputs.alibi_slopes, inputs.sinks, inputs.bias, inputs.mask)),
         *(broadcast(x, problem.batch_shape) for x in (inputs.q_descale, inputs.k_descale, inputs.v_descale)),
         by_row(problem.shifts, problem.batch_shape),
-        dropout_of(problem),
+        dropout_of(inputs.rng_state, problem.options.dropout_p),
         tl.constexpr(folded),
         tl.constexpr(folded and not softcap and inputs.alibi_slopes is None),
         tl.constexpr(problem.options.fill_masked),

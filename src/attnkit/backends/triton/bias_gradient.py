@@ -75,20 +75,9 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     splits = min(sharers.total, triton.cdiv(4 * problem.machine.processors, programs))
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
-    arguments = (
-        operands_of(problem, dout),
-        stats,
-        batch_of(problem),
-        terms_of(problem),
-        sparse_of(problem),
-        owners,
-        sharers,
-        result,
-    )
-    extent, config = problem.score_shape[-2:], config_of(problem, queries, keys)
-    launch(
-        plan, problem.machine, portable_dbias, programs * splits, *arguments, extent, config, **launch_options(tiles)
-    )
+    shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem))
+    arguments = (*shared, owners, sharers, result, problem.score_shape[-2:], config_of(problem, queries, keys))
+    launch(plan, problem.machine, portable_dbias, programs * splits, *arguments, **launch_options(tiles))
     if splits > 1:
         plan.call(lambda whole, parts: whole.copy_(parts.sum(0)), dbias, parts)
 

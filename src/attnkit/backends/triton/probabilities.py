@@ -35,19 +35,9 @@ def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: V
     rows, columns = probs.shape[-2:]
     programs = problem.batch * problem.heads * triton.cdiv(rows, tiles.owned) * triton.cdiv(columns, tiles.streamed)
     lse, lse_rest = (by_row(view, problem.batch_shape) for view in outputs[1:])
-    arguments = (
-        operands_of(problem),
-        lse,
-        lse_rest,
-        batch_of(problem),
-        terms_of(problem),
-        sparse_of(problem),
-        probs,
-        rows,
-        columns,
-    )
-    config = config_of(problem, tiles.owned, tiles.streamed)
-    launch(plan, problem.machine, portable_probabilities, programs, *arguments, config, num_warps=tiles.warps)
+    arguments = (operands_of(problem), lse, lse_rest, batch_of(problem), terms_of(problem), sparse_of(problem))
+    rest = (probs, rows, columns, config_of(problem, tiles.owned, tiles.streamed))
+    launch(plan, problem.machine, portable_probabilities, programs, *arguments, *rest, num_warps=tiles.warps)
 
 
 @triton.jit

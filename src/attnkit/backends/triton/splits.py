@@ -47,16 +47,9 @@ def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -
     terms = terms_of(problem)._replace(slopes=None, bias=None, mask=None, cap_input=None, BARE=None, KEY_BITS=None)
     batch = bare_batch(problem)._replace(key_end=batch_of(problem).key_end)
     arguments = (split, results, batch, terms, schedule, tl.constexpr(tile_width(problem.v_dim)))
-    chunk = 128 if split.count > 40 and problem.v_dim <= 128 else 32  # Each step waits for memory, so there are few.
-    launch(
-        plan,
-        problem.machine,
-        _merge_splits,
-        schedule.total,
-        *arguments,
-        tl.constexpr(chunk),
-        num_warps=4 if chunk == 32 else 8,
-    )
+    # Each step waits for memory, so there are few. Small programs can all start while the first kernel still runs.
+    chunk, warps = (8, 1) if split.count <= 8 else (128, 8) if split.count > 40 and problem.v_dim <= 128 else (32, 4)
+    launch(plan, problem.machine, _merge_splits, schedule.total, *arguments, tl.constexpr(chunk), num_warps=warps)
 
 
 @triton.jit
@@ -89,10 +82,8 @@ def store_part(
     rows: tl.tensor,
 ) -> None:
     DV: tl.constexpr = out.shape[1]
-    at, live = (
-        query_origin(split.parts, sequence, heads * split.count + share) + rows * split.parts.row,
-        rows < sequence.queries,
-    )
+    at = query_origin(split.parts, sequence, heads * split.count + share) + rows * split.parts.row
+    live = rows < sequence.queries
     tl.store(at[:, None] + tl.arange(0, DV)[None, :], out, mask=live[:, None])
     tl.store(at + DV, row_max, mask=live)
     tl.store(at + DV + 1, row_sum, mask=live)
@@ -111,9 +102,8 @@ def finish(
     rows: tl.tensor,
 ) -> None:
     """Stores the output and the LSE. `heads` is one head, or one for each row."""
-    gain = conclude(row_max, row_sum, terms, results, sequence, heads, rows) * descale(
-        terms.v_descale, sequence, kv_head
-    )
+    gain = conclude(row_max, row_sum, terms, results, sequence, heads, rows)
+    gain *= descale(terms.v_descale, sequence, kv_head)
     origin = query_origin(results.out, sequence, heads if len(heads.shape) == 0 else heads[:, None])
     columns = tl.arange(0, out.shape[1])[None, :]
     store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out * gain[:, None])
@@ -131,10 +121,10 @@ def _merge_splits(
     EARLY: tl.constexpr,
 ) -> None:
     """A program merges one row, CHUNK parts at a time."""
-    count = splits_in_use(split, batch)  # The kernel before this one has waited for the lengths, and leaves them alone.
-    await_earlier(EARLY)
-    work = query_work(schedule, batch, tl.program_id(0), 1)
+    # The kernel before this one has waited for the lengths, and leaves them alone.
+    count, work = splits_in_use(split, batch), query_work(schedule, batch, tl.program_id(0), 1)
     sequence = open_sequence(batch, work.sequence)
+    await_earlier(EARLY)
     if (count == 1) | (work.tile >= sequence.queries):
         return
     out, row_max, row_sum = tl.zeros([1, DV], tl.float32), tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
