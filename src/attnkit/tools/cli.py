@@ -1,12 +1,11 @@
 """The `attnkit` command: its arguments and their checks. The work is in the modules beside this one."""
 
 import math
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import torch
 import typer
@@ -46,17 +45,13 @@ class Device(StrEnum):
     CUDA = "cuda"
 
 
-def _refuse(error: ValueError) -> NoReturn:
-    typer.echo(f"attnkit: {error}", err=True)
-    raise typer.Exit(2) from error
-
-
 @contextmanager
 def _usage_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        _refuse(error)
+        typer.echo(f"attnkit: {error}", err=True)
+        raise typer.Exit(2) from error
 
 
 @app.command()
@@ -181,13 +176,7 @@ def run(
     """Run a program written for flash-attn, FlagGems, Uni-Core or SDPA on attnkit, unchanged."""
     from attnkit.tools.run import run_program  # only this command needs the drop-ins
 
-    try:
-        run_program(target, args or [], module=module)
-    except ValueError as error:
-        raiser, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-        if raiser.f_code is run_program.__code__:  # no such program, as against the program's own ValueError
-            _refuse(error)
-        raise
+    run_program(target, args or [], module=module)
 
 
 def _positive_integers(option: str, text: str) -> list[int]:

@@ -145,6 +145,7 @@ _SUITES = (
             Ratio("window / FA2", ("fa2",), 2.0, topic="window"),
             Ratio("window / FA4", ("fa4",), 1.0, topic="window"),
         ),
+        budget=0.3,  # Shorter samples scatter by more than the 3% that sinks may cost.
     ),
     Suite(
         "softmax",
