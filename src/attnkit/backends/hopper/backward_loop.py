@@ -23,7 +23,7 @@ from attnkit.backends.hopper.channels import (
     slot,
     stage_of,
 )
-from attnkit.backends.hopper.owned_keys import SCORES, Keys, has_holes, probabilities, row_stat, survivors
+from attnkit.backends.hopper.owned_keys import SCORES, Keys, has_holes, open_keys, probabilities, row_stat, survivors
 from attnkit.backends.hopper.products import (
     finished,
     resident,
@@ -47,9 +47,9 @@ from attnkit.backends.hopper.query_stream import (
 from attnkit.backends.hopper.staged_terms import skip_term
 from attnkit.backends.hopper.wide_dkdv import dk_step, dv_step
 from attnkit.backends.passes.row_stats import DELTA, SHIFT
-from attnkit.backends.tiles.dropout import dropped, keep_scale, open_stream
+from attnkit.backends.tiles.dropout import dropped, keep_scale
 from attnkit.backends.tiles.schedule import Work
-from attnkit.backends.tiles.scores import alibi_slope, through_cap, through_mask
+from attnkit.backends.tiles.scores import through_cap, through_mask
 from attnkit.backends.tiles.sequences import Sequence, key_origin, open_sequence
 from attnkit.backends.tiles.softmax import score_gradient
 from attnkit.backends.tiles.walks import at_edge
@@ -70,8 +70,7 @@ def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
                 held += (shared.keys.slots.index(2 * which + GROUP).load(gl.DotOperandLayout(0, SCORES, 2)),)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
-            slope, stream = alibi_slope(call.terms, sequence, head), open_stream(call.terms.dropout, sequence, head)
-            keys, holed = Keys(sequence, head, start, stop, slope, stream), has_holes(call, sequence, work, head)
+            keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
             for index in range(walk.last - walk.first):
                 tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
                 edge = at_edge(walk, walk.last - 1 - index) | holed
@@ -121,8 +120,8 @@ def _step(
     keep = survivors(call, keys, tile)
     p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
     dp = warpgroup_mma_wait(0, deps=[next_dp])
-    ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
-    ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(q.dtype)
+    ds = score_gradient(through_mask(p, call.terms, mask), dp, row_stat(call, shared, count, DELTA), call.terms, keep)
+    ds = through_cap(ds, call.terms, tanh).to(q.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
 
     if call.pieces.COUNT == 2:  # dq goes before dk, and is on its way out while that is summed.

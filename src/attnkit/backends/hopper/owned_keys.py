@@ -15,10 +15,10 @@ from attnkit.backends.hopper.query_stream import Call, Shared
 from attnkit.backends.hopper.staged_terms import take_term
 from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.passes.row_stats import REST
-from attnkit.backends.tiles.dropout import kept
+from attnkit.backends.tiles.dropout import kept, open_stream
 from attnkit.backends.tiles.places import Place, across, down, unsplit
 from attnkit.backends.tiles.schedule import Work
-from attnkit.backends.tiles.scores import capped, load_term, masked, only_visible, with_terms
+from attnkit.backends.tiles.scores import alibi_slope, capped, load_term, masked, only_visible, with_terms
 from attnkit.backends.tiles.sequences import Sequence
 from attnkit.backends.tiles.softmax import replay
 from attnkit.backends.tiles.walks import step_of, tile_of
@@ -35,6 +35,17 @@ class Keys(NamedTuple):
     stop: Any
     slope: Any
     stream: Any
+    mask: Any
+    """These keys' entries of a mask that is the same for all queries."""
+
+
+@gluon.jit
+def open_keys(call: Call, sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.tensor) -> Keys:
+    slope, stream = alibi_slope(call.terms, sequence, head), open_stream(call.terms.dropout, sequence, head)
+    mask = 1
+    if call.terms.mask is not None and not call.terms.mask.BY_ROW:
+        mask = load_term(call.terms.mask, call.batch, sequence, head, _place(start, start * 0), True)
+    return Keys(sequence, head, start, stop, slope, stream, mask)
 
 
 @gluon.jit
@@ -67,20 +78,23 @@ def probabilities(
     GROUP: gl.constexpr,
 ) -> tuple:
     """From one tile's k . q to p, and what the way back to k . q needs."""
-    sequence, head, place = keys.sequence, keys.head, _place(keys, tile)
+    sequence, head, place = keys.sequence, keys.head, _place(keys.start, tile)
     tanh = capped(products, call.terms)
     if call.terms.bias is None:
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, None)
     else:
         bias = take_term(shared.bias, count, call.terms.bias, call.batch, sequence, head, place, True, GROUP, True)
         s = with_terms(tanh, call.terms, sequence, place, keys.slope, bias)
-    mask = 1
+    mask = keys.mask
     if call.terms.mask is not None and call.alive is None:
-        mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, True, GROUP, True)
+        if call.terms.mask.BY_ROW:
+            mask = take_term(shared.mask, count, call.terms.mask, call.batch, sequence, head, place, True, GROUP, True)
         s = masked(s, call.terms, mask)
     if edge:
+        # A side effect keeps this a branch. Otherwise the compiler may do its work in every step, and discard that.
+        gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
         if call.alive is not None:
-            s = masked(s, call.terms, load_term(call.terms.mask, call.batch, sequence, head, place, True))
+            s = masked(s, call.terms, mask)
         s = only_visible(s, call.batch, sequence, place, keys.stop)
         if call.batch.score_rows is not None:  # A term's rows past a packed sequence's end may hold anything.
             s = gl.where(place.query.step < sequence.queries - place.query.base, s, float("-inf"))
@@ -91,13 +105,13 @@ def probabilities(
 
 @gluon.jit
 def survivors(call: Call, keys: Keys, tile: gl.tensor) -> gl.tensor:
-    place = _place(keys, tile)
-    return kept(
-        call.terms.dropout, keys.stream, Place(place.query, unsplit(place.key)) if call.batch.LATE_START else place
-    )
+    place = _place(keys.start, tile)
+    if call.batch.LATE_START:
+        place = Place(place.query, unsplit(place.key))
+    return kept(call.terms.dropout, keys.stream, place)
 
 
 @gluon.jit
-def _place(keys: Keys, tile: gl.tensor) -> Place:
+def _place(start: gl.tensor, tile: gl.tensor) -> Place:
     queries = across(tile * 64, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))
-    return Place(queries, down(keys.start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))
+    return Place(queries, down(start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))

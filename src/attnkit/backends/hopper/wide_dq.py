@@ -122,8 +122,8 @@ def _sweep(
         p, keep = replay(s, shift, rest, call.terms), kept(call.terms.dropout, rows.stream, place)
         dp = computed(next_dp, count)  # Not before p, which is made while this runs.
         release(shared.v, count)
-        ds = score_gradient(p, dp, delta, call.terms, keep)
-        ds = through_cap(through_mask(ds, call.terms, mask), call.terms, tanh).to(k.dtype)
+        ds = score_gradient(through_mask(p, call.terms, mask), dp, delta, call.terms, keep)
+        ds = through_cap(ds, call.terms, tanh).to(k.dtype)
         dq = finished(start_sums(ds, k, call.k_spans, dq))
         release(shared.k, count)
     return dq

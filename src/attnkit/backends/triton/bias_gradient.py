@@ -38,6 +38,9 @@ from attnkit.plan import Plan
 from attnkit.problem import Problem
 from attnkit.view import View, row_major
 
+PROGRAMS_PER_SM = 8
+"""Those who share a tile are split among programs until there are this many, so that the last wave matters little."""
+
 
 class Lanes(NamedTuple):
     """Some of the axes of (batch..., head), as `unravel` takes them to give batch * heads + head."""
@@ -72,7 +75,7 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     *leading, rows, columns = dbias.shape
     owners, sharers = (_lanes(problem, [(size > 1) == own for size in leading]) for own in (True, False))
     programs = owners.total * triton.cdiv(rows, queries) * triton.cdiv(columns, keys)
-    splits = min(sharers.total, triton.cdiv(4 * problem.machine.processors, programs))
+    splits = min(sharers.total, triton.cdiv(PROGRAMS_PER_SM * problem.machine.processors, programs))
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
     shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem))
@@ -125,9 +128,11 @@ def portable_dbias(
                 walk = key_walk(None, model, 0, row, config.QUERIES, config.KEYS)
                 count = tl.where((walk.first * config.KEYS <= key) & (key < walk.last * config.KEYS), count, 0)
             bias = _bias_tile(terms, own_lane // batch.heads, own_lane % batch.heads, place, extent)
+            if ALIKE:  # What is hidden from one is hidden from all.
+                bias = only_visible(tl.broadcast_to(bias, total.shape), batch, model, place, model.key_end)
             for sharer in range(index // owners.total, count, result.splits):
                 lane = own_lane + unravel(sharer, sharers.sizes, sharers.strides)
-                total += _score_gradient(x, stats, batch, terms, sparse, lane, row, key, place, bias, config)
+                total += _score_gradient(x, stats, batch, terms, sparse, lane, row, key, place, bias, config, ALIKE)
 
     at = index.to(tl.int64)
     inside = True
@@ -169,6 +174,7 @@ def _score_gradient(
     place: Place,
     bias: tl.tensor,
     config: Config,
+    ALIKE: tl.constexpr,
 ) -> tl.tensor:
     sequence, head = open_sequence(batch, lane // batch.heads), lane % batch.heads
     kv_head, start, end = head // batch.group, sequence.key_start, sequence.key_end
@@ -193,9 +199,10 @@ def _score_gradient(
             mask = load_term(terms.mask, batch, sequence, head, place, True)
         if not terms.FILLED:  # A filled score's gradient is set to 0 below.
             s = masked(s, terms, mask)
-    p = replay(only_visible(s, batch, sequence, place, end), shift, rest, terms)
-    p = repeated(p, sparse, sequence, head, row, place.key.at)
+    if not ALIKE:
+        s = only_visible(s, batch, sequence, place, end)
+    p = repeated(through_mask(replay(s, shift, rest, terms), terms, mask), sparse, sequence, head, row, place.key.at)
     ds = score_gradient(p, dp, delta, terms, kept(terms.dropout, open_stream(terms.dropout, sequence, head), place))
     if batch.query_edges is not None:
         ds = tl.where(place.query.at < sequence.queries, ds, 0.0)
-    return through_mask(ds, terms, mask)
+    return ds
