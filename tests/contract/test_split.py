@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.backends import BACKENDS
+from support.caches import check_cache
 from support.compare import assert_same, check, random_dout, run
 from support.patterns import map_pattern
 from support.shapes import Packing, Shape
@@ -53,6 +54,16 @@ def test_splits_that_see_no_key(general_backend):
         outside = (torch.arange(shape.keys, device=q.device) >= end[:, None])[..., None, None]
         k, v = (x.masked_fill(outside, torch.nan) for x in (k, v))
         check(q, k, v, window=(70, 0), key_range=(None, end), q_offset=end - shape.queries)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [3, 70])
+def test_spare_splits_serve_lengths_that_differ_and_idle_if_they_are_alike(batch):
+    """Seventy even sequences fill the GPU unsplit, and leave the second kernel nothing to merge."""
+    gpu, capacity = BACKENDS[-1], 300_000 // batch
+    for shortest in (capacity - 99, 0):
+        lengths = gpu.randint(shortest, capacity, batch)
+        check_cache(gpu, Shape(batch, 1, capacity, 6, 3), lengths, dim=32, sinks=gpu.randn(6, dtype=float32))
 
 
 def test_a_row_that_a_finite_mask_covers(general_backend):
