@@ -112,18 +112,23 @@ def describe(launch):
     return found
 
 
-def main(card, backend, *calls):
+def launches(machine, backend, call):
     from attnkit.backends.launch import Launch
 
-    machine, caches = MACHINES[card], {"decode": torch.bfloat16, "decode-e4m3": E4M3}
+    caches = {"decode": torch.bfloat16, "decode-e4m3": E4M3}
+    if call in caches:
+        plans = decoding_plans(machine, caches[call])
+    else:
+        size, dtype, given = CALLS[call]()
+        q = empty(B, S, H, size, dtype=dtype)
+        plans = training_plans(machine, backend, q, q, **given)
+    return [step for plan in plans for step in plan.steps if isinstance(step, Launch)]
+
+
+def main(card, backend, *calls):
+    machine = MACHINES[card]
     for call in calls:
-        if call in caches:
-            plans = decoding_plans(machine, caches[call])
-        else:
-            size, dtype, given = CALLS[call]()
-            q = empty(B, S, H, size, dtype=dtype)
-            plans = training_plans(machine, backend, q, q, **given)
-        for step in (step for plan in plans for step in plan.steps if isinstance(step, Launch)):
+        for step in launches(machine, backend, call):
             print(json.dumps({"call": call, "limit": machine.shared_memory} | describe(step)))
 
 

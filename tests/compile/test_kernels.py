@@ -67,3 +67,9 @@ def test_hopper_products_are_not_serialised(calls):
 def test_all_sizes_fall_into_a_few_tile_classes(backend, layout, forward):
     (variants,) = printed_by("variants.py", backend, layout)
     assert f"{forward}_forward" in variants and max(variants.values()) <= 3, variants
+
+
+@pytest.mark.hopper
+def test_the_disk_cache_does_not_depend_on_the_order_of_calls():
+    (keys,) = printed_by("cache_keys.py")
+    assert keys and [keys] == printed_by("cache_keys.py", "reverse")

@@ -8,6 +8,7 @@ multiple of 16. Here an argument's Python type alone says what the compiler may 
     float                fp32                 Multiple   an integer with a known factor
 """
 
+import ast
 import collections
 import functools
 import importlib
@@ -20,6 +21,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITCallable
 
 from attnkit.backends.cuda_call import CudaCall, Map, Parameter
 from attnkit.machine import Machine
@@ -114,6 +116,7 @@ class Launch:
         facts: list[Any] = []
         types = _types(self.arguments, (), facts)
         target = GPUTarget(self.machine.kind, self.machine.arch, 64 if str(self.machine.arch)[:4] == "gfx9" else 32)
+        _hash_callees_first(self.kernel)
         return _compile(self.kernel, self.device, target, types, tuple(facts), tuple(self.options.items()))
 
     def parameters(self) -> list[Parameter]:
@@ -145,6 +148,22 @@ class Launch:
 @functools.cache
 def _load(kernel: Any, device: int, shared: int) -> int:
     return triton.runtime.driver.active.utils.load_binary(kernel.name, kernel.kernel, shared, device)[1]
+
+
+def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
+    """Gives a kernel the same place in Triton's disk cache, whichever kernels ran before it.
+
+    Triton's hash of a function takes in a callee's constants only if that callee has been hashed already.
+    """
+    if isinstance(function, JITCallable) and function.hash is None and id(function) not in callers:
+        scope, callers = function.__globals__, (*callers, id(function))
+        for node in ast.walk(function.parse()):
+            match node:
+                case ast.Name(name):
+                    _hash_callees_first(scope.get(name), callers)
+                case ast.Attribute(ast.Name(module), name):
+                    _hash_callees_first(getattr(scope.get(module), name, None), callers)
+        hash(function)
 
 
 @functools.cache
