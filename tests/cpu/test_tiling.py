@@ -7,7 +7,7 @@ import torch
 from support.compare import check
 
 import attnkit
-from attnkit.backends.cpu import fused, tiling
+from attnkit.backends.cpu import band, fused, tiling
 from attnkit.backends.cpu.scores import Scorer
 
 
@@ -41,6 +41,28 @@ def test_random_calls_on_small_tiles(seed, monkeypatch):
     check(q, k, v, lse_gradient=dice.random() < 0.3, **random_options(dice, batch, kv_heads * group, queries, keys))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_windows_in_bands(seed, monkeypatch):
+    dice, calls = random.Random(seed), []
+    for name, value in (("TILE_QUERIES", 8), ("TILE_KEYS", 10), ("BAND_KEYS", dice.choice([54, 100, 8192]))):
+        monkeypatch.setattr(tiling, name, value)
+    for run in (band.forward, band.backward):
+        monkeypatch.setattr(band, run.__name__, lambda *x, run=run: calls.append(run.__name__) or run(*x))
+    batch, queries, keys = dice.choice([(1,), (2,), (2, 3)]), dice.randint(50, 70), dice.randint(50, 70)
+    kv_heads, group, size = dice.randint(1, 2), dice.randint(1, 3), dice.choice([1, 5, 8])
+    q = 2 * torch.randn(*batch, queries, kv_heads * group, size, dtype=torch.float64)
+    k, v = torch.randn(2, *batch, kv_heads, size, keys, dtype=torch.float64).movedim(-1, -3)
+    choices = {
+        "causal": True,
+        "q_offset": torch.randint(-5, 6, batch),
+        "key_range": (torch.randint(6, batch), keys - torch.randint(6, batch)),
+        "sinks": torch.randn(kv_heads * group, dtype=torch.float64),
+    }
+    options = {name: value for name, value in choices.items() if dice.random() < 0.4}
+    check(q, k, v, window=(dice.choice([0, 3, 13]), dice.choice([0, 1, 6])), **options)
+    assert set(calls) == {"forward", "backward"}
+
+
 @pytest.mark.parametrize(
     ("options", "most"),
     [
@@ -52,7 +74,7 @@ def test_random_calls_on_small_tiles(seed, monkeypatch):
     ],
 )
 def test_hidden_tiles_are_skipped(options, most, monkeypatch):
-    visited, scores, forward = [], Scorer.scores, fused.forward
+    visited, scores, forward, in_band = [], Scorer.scores, fused.forward, band.forward
 
     def counted_scores(scorer, tile):
         visited.append((result := scores(scorer, tile)).values.numel())
@@ -62,6 +84,11 @@ def test_hidden_tiles_are_skipped(options, most, monkeypatch):
         visited.append(q.shape[-2] * k.shape[-2])
         return forward(q, k, v, scale)
 
+    def counted_band(q, k, v, hidden, scale):
+        visited.append(q.shape[-2] * hidden.shape[1])
+        return in_band(q, k, v, hidden, scale)
+
+    monkeypatch.setattr(band, "forward", counted_band)
     monkeypatch.setattr(Scorer, "scores", counted_scores)
     monkeypatch.setattr(fused, "forward", counted_forward)
     attnkit.attention(*torch.randn(3, 1, 2048, 1, 8), **options)

@@ -1,7 +1,7 @@
 """Attention in tiled PyTorch, with every option.
 
 parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can see, scores.py computes one tile's
-scores, and passes.py holds the loops.
+scores, and passes.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
 """
 
 from attnkit.backends.cpu import cache, fused, passes, tiling
@@ -21,7 +21,7 @@ def declines(problem: Problem) -> str | None:
 
 def describe(problem: Problem) -> str:
     tiles = f"tiles of up to {tiling.TILE_QUERIES} queries by {tiling.TILE_KEYS} keys, in {problem.lse_dtype}"
-    return f"{tiles}; PyTorch's fused kernel where no score is hidden" if fused.takes(problem) else tiles
+    return f"{tiles}; PyTorch's fused kernel for clear tiles and a window's band" if fused.takes(problem) else tiles
 
 
 def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: bool) -> View:

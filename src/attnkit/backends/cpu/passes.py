@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.cpu import fused
+from attnkit.backends.cpu import band, fused
 from attnkit.backends.cpu.scores import Scorer, by_group, times
-from attnkit.backends.cpu.tiling import Block, Tile, walk
+from attnkit.backends.cpu.tiling import Band, Block, Tile, walk
 from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
 
@@ -37,8 +37,9 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
     total = q.new_zeros((*q.shape[:-1], scorer.problem.v_dim))
     for tile in block.tiles:
         k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
-        if fuse and tile.hidden is None:
-            out, lse = fused.forward(q, k, v, scorer.problem.scale)
+        if isinstance(tile, Band) or (fuse and tile.hidden is None):
+            hidden, scale = tile.hidden, scorer.problem.scale
+            out, lse = fused.forward(q, k, v, scale) if hidden is None else band.forward(q, k, v, hidden, scale)
             new_max = torch.maximum(row_max, lse)
             tile_sum = (lse - new_max).exp_()
             tile_total = out.mul_(tile_sum)
@@ -92,6 +93,9 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
         k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
         if fuse and tile.hidden is None:
             tile_dq, tile_dk, tile_dv = fused.backward(saved.dout, q, k, v, saved.out, saved.lse, scale)
+        elif isinstance(tile, Band):
+            assert tile.hidden is not None
+            tile_dq, tile_dk, tile_dv = band.backward(saved.dout, q, k, v, saved.out, saved.lse, tile.hidden, scale)
         else:
             p, ds = _score_gradient(scorer, tile, saved, shift, sums.dbias)
             tile_dq = times(ds, k).mul_(scale)

@@ -15,6 +15,8 @@ TILE_QUERIES = 256
 TILE_KEYS = 512
 TILE_SCORES = 2**20
 """Over all of a part's heads: few enough to stay in cache between operations, and enough to hide Python's share."""
+BAND_KEYS = 2**13
+"""Summed over a band's tiles. The backward holds a gradient for each."""
 
 
 class Tile(NamedTuple):
@@ -31,6 +33,10 @@ class Block(NamedTuple):
 
     rows: slice
     tiles: Iterator[Tile]
+
+
+class Band(Tile):
+    """Equal tiles down the diagonal, for band.py. `rows` and `columns` span them all, and `hidden` is that of each."""
 
 
 def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
@@ -50,11 +56,29 @@ def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple
 
 
 def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, wide: bool) -> Iterator[Block]:
-    for rows in spans(0, part.extent.queries, height):
-        tiles = _window_tiles(problem, part.extent, rows, wide and inputs.mask is None and not problem.sparse)
+    wide = wide and inputs.mask is None and not problem.sparse
+    bands = _bands(problem, part.extent, height) if wide else []
+    yield from (Block(band.rows, iter([band])) for band in bands)
+    first, stop = (bands[0].rows.start, bands[-1].rows.stop) if bands else (0, 0)
+    for rows in (*spans(0, first, height), *spans(stop, part.extent.queries, height)):
+        tiles = _window_tiles(problem, part.extent, rows, wide)
         if problem.sparse:
             tiles = _listed(problem, inputs, part, rows.start // height, tiles)
         yield Block(rows, tiles if inputs.mask is None else _masked(problem, inputs.mask, part, tiles))
+
+
+def _bands(problem: Problem, extent: Extent, height: int) -> list[Band]:
+    """Whole blocks of the queries whose window lies among the keys."""
+    left, right = problem.options.left, problem.options.right
+    if left is None or right is None:
+        return []
+    low, high, width = extent.offset - left, extent.offset + right, height + left + right
+    first, stop = max(extent.key_start - low, 0), min(extent.key_end - high, extent.queries)
+    if stop - first < 2 * height or 2 * width > BAND_KEYS:
+        return []
+    hidden = ~torch.ones(height, width, dtype=torch.bool, device="cpu").triu_().tril_(left + right)
+    runs = spans(first, stop - (stop - first) % height, BAND_KEYS // width * height)
+    return [Band(rows, slice(rows.start + low, rows.stop + high), hidden) for rows in runs]
 
 
 def _listed(problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, tiles: Iterator[Tile]) -> Iterator[Tile]:
