@@ -8,6 +8,8 @@ row a key.
 import torch
 from torch import Tensor
 
+from attnkit.backends.cpu.fused import by_key_head
+
 
 def forward(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1)."""
@@ -49,7 +51,7 @@ def _rows(x: Tensor, q: Tensor, group: int) -> Tensor:
 def _keys(x: Tensor, hidden: Tensor) -> Tensor:
     """(key heads, blocks, a block's keys, D). Neighbours overlap in memory."""
     height, width = hidden.shape
-    return x.contiguous().view(-1, *x.shape[-2:]).unfold(1, width, height).mT
+    return by_key_head(x).unfold(1, width, height).mT
 
 
 def _overlapped(shares: Tensor, like: Tensor, height: int) -> Tensor:

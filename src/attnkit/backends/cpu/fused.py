@@ -41,8 +41,12 @@ def _queries(x: Tensor, group: int) -> Tensor:
 
 
 def _keys(x: Tensor, group: int) -> Tensor:
-    """Not copied where it is tidy, since every block of queries reads it again."""
-    x = x.reshape(-1, 1, *x.shape[-2:])
+    return by_key_head(x)[:, None].expand(-1, group, -1, -1)
+
+
+def by_key_head(x: Tensor) -> Tensor:
+    """k or v as (key heads, keys, D). Not copied where it is tidy, since every block of queries reads it again."""
+    x = x.reshape(-1, *x.shape[-2:])
     if x.stride(-1) != 1 or x.stride(-2) < x.shape[-1]:
         x = x.clone(memory_format=torch.contiguous_format)
-    return x.expand(-1, group, -1, -1)
+    return x

@@ -40,6 +40,8 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
         if isinstance(tile, Band) or (fuse and tile.hidden is None):
             hidden, scale = tile.hidden, scorer.problem.scale
             out, lse = fused.forward(q, k, v, scale) if hidden is None else band.forward(q, k, v, hidden, scale)
+            if isinstance(tile, Band) and sinks is None:  # It is its block's only tile.
+                return Outputs(out, lse, None)
             new_max = torch.maximum(row_max, lse)
             tile_sum = (lse - new_max).exp_()
             tile_total = out.mul_(tile_sum)
