@@ -30,9 +30,7 @@ pytest: $(VENV)/.dev
 
 # Gluon changes from one release of Triton to the next, so the Hopper kernels are also compiled with the newest.
 compile-matrix: $(VENV)/.dev $(SIDE_TRITON)/.installed
-ifneq ($(wildcard tests/compile),)
 	PYTHONPATH=$(SIDE_TRITON) $(PYTEST) --dist load tests/compile -m hopper
-endif
 
 # Installs a wheel, and the last commit by its git URL, each in a new environment outside the checkout.
 test-install:

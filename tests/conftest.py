@@ -26,13 +26,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def no_shortcut(monkeypatch):
     """Sends every call through `ops.attention`, for tests that watch or replace it."""
-    monkeypatch.setattr("attnkit.functional.shortcut._find", lambda *_: None)
+    monkeypatch.setattr("attnkit.functional.call_cache._find", lambda *_: None)
 
 
 @pytest.fixture
 def calls(monkeypatch, no_shortcut):
     """The (inputs, options) of each call that reaches the kernels."""
-    from attnkit import ops
+    from attnkit.ops.attention import autograd as ops
 
     seen, run = [], ops.attention
     monkeypatch.setattr(ops, "attention", lambda *call: seen.append(call) or run(*call))

@@ -15,7 +15,7 @@ from support.shapes import Packing, Shape
 
 import attnkit
 from attnkit import nn, sparse
-from attnkit.backends.launch import Launch
+from attnkit.runtime.launch import Launch
 
 GPU = Backend("triton", "cuda")
 SHAPE = Shape(2, 181, 300, 4, 2)

@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from attnkit import operators as _operators  # noqa: F401  Registers them.
 from attnkit import sparse
-from attnkit.dispatch import use_backend
+from attnkit.backends.dispatch import use_backend
 from attnkit.functional.attention import attention, attention_backward, attention_probs, explain
 from attnkit.functional.kvcache import attention_with_kvcache
 from attnkit.functional.merge import merge
 from attnkit.functional.softmax import softmax_dropout
 from attnkit.functional.triangle import triangle_attention
+from attnkit.ops.attention import operators as _operators  # noqa: F401
 
 __version__ = "0.1.0"
 
@@ -30,6 +30,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """These load on first use, as some are slow to import."""
-    if name in ("compat", "integrations", "nn", "parallel"):
+    if name in ("compat", "integrations", "nn", "parallel", "reference"):
         return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

@@ -10,8 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from attnkit.machine import Machine
-from attnkit.view import Shape, View
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.view import Shape, View
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ import tempfile
 
 import torch
 
-from attnkit import planner
 from attnkit.functional.arguments import parse
-from attnkit.machine import Machine
+from attnkit.ops.attention import planner
 from attnkit.problem import E4M3
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.view import signature
 from attnkit.sparse import Pattern
-from attnkit.view import signature
 
 MACHINES = {
     "sm_80": Machine("cuda", 80, 108, 163 * 1024),
@@ -113,7 +113,7 @@ def describe(launch):
 
 
 def launches(machine, backend, call):
-    from attnkit.backends.launch import Launch
+    from attnkit.runtime.launch import Launch
 
     caches = {"decode": torch.bfloat16, "decode-e4m3": E4M3}
     if call in caches:

@@ -10,7 +10,7 @@ import sys
 
 from kernels import MACHINES, empty, ints, training_plans
 
-from attnkit.backends.launch import Launch, _types
+from attnkit.runtime.launch import Launch, _types
 
 
 def steps(backend, layout, batch, queries, keys):

@@ -6,13 +6,14 @@ import re
 import pytest
 import torch
 
-from attnkit import dispatch, validate
+from attnkit.backends import dispatch
 from attnkit.functional.arguments import parse
-from attnkit.machine import Machine
-from attnkit.plan import Plan
+from attnkit.ops.attention import validate
 from attnkit.problem import E4M3, Inputs
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import signature
 from attnkit.sparse import Pattern
-from attnkit.view import signature
 
 pytest.importorskip("triton")
 

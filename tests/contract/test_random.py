@@ -21,7 +21,7 @@ from support.patterns import list_pattern, map_pattern
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
-from attnkit.plan import Plan
+from attnkit.runtime.plan import Plan
 
 SWEEP = int(os.environ.get("ATTNKIT_SWEEP", "0"))
 SWEEP_CALLS = 100  # for each seed

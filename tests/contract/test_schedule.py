@@ -9,18 +9,22 @@ from support.backends import BACKENDS
 from support.compare import check
 from support.shapes import Shape
 
-from attnkit.machine import Machine
+from attnkit.runtime.machine import Machine
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-schedules = pytest.importorskip("attnkit.backends.tiles.schedule")
-deal = schedules.deal
+
+from attnkit.backends.common.schedule import (  # noqa: E402
+    Schedule,
+    deal,
+    schedule_of,
+)
 
 
 @triton.jit
 def _deal_all(total, tiles, section, last, dealt):
     tickets = tl.arange(0, 1024)
-    lanes, turns = deal(schedules.Schedule(total, 1, tiles, section, last, None), tl.minimum(tickets, total - 1))
+    lanes, turns = deal(Schedule(total, 1, tiles, section, last, None), tl.minimum(tickets, total - 1))
     tl.store(dealt + 2 * tickets, lanes)
     tl.store(dealt + 2 * tickets + 1, turns)
 
@@ -29,7 +33,7 @@ def dealt(lanes, tiles, processors, *, causal, chained=False):
     """(lane, turn) for each ticket."""
     options = SimpleNamespace(left=None, right=0 if causal else None)
     problem = SimpleNamespace(packed=False, batch=1, options=options, machine=Machine("cuda", 90, processors))
-    schedule = schedules.schedule_of(problem, lanes, tiles, 1, chained=chained)
+    schedule = schedule_of(problem, lanes, tiles, 1, chained=chained)
     found = torch.empty(1024, 2, dtype=torch.int32, device=BACKENDS[-1].device)
     _deal_all[(1,)](schedule.total, tiles, schedule.section, schedule.last, found)
     return list(map(tuple, found[: schedule.total].tolist()))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from attnkit import ops
+from attnkit.ops.attention import autograd as ops
 
 pytest.importorskip("transformers")
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attnkit import ops
-from attnkit.functional import shortcut
+from attnkit.functional import call_cache as shortcut
 from attnkit.integrations.transformers import register
+from attnkit.ops.attention import autograd as ops
 
 transformers = pytest.importorskip("transformers")
 register()

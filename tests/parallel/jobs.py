@@ -9,7 +9,8 @@ from support.compare import differentiate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from attnkit import dispatch, parallel, use_backend
+from attnkit import parallel, use_backend
+from attnkit.backends import dispatch
 from attnkit.parallel import ring
 
 

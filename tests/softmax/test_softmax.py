@@ -8,7 +8,7 @@ import attnkit
 from attnkit import softmax_dropout
 from attnkit.compat import unicore
 from attnkit.functional.attention import draw_rng_state
-from attnkit.softmax import cpu
+from attnkit.ops.softmax import cpu
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

@@ -10,9 +10,9 @@ import tempfile
 import pytest
 import torch
 
-from attnkit.machine import Machine
-from attnkit.softmax import planner
-from attnkit.view import signature
+from attnkit.ops.softmax import planner
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.view import signature
 
 triton = pytest.importorskip("triton")
 
@@ -21,7 +21,7 @@ HOPPER = Machine("cuda", 90, 132)
 
 def kernels(machine, shape, p):
     """Forward and backward, for bf16 with a key mask and a shared bias."""
-    from attnkit.backends.launch import Launch
+    from attnkit.runtime.launch import Launch
 
     batch, heads, queries, keys = shape
     x, mask, bias = (

@@ -5,7 +5,8 @@ import torch
 from support.backends import BACKENDS
 
 import attnkit
-from attnkit.sparse import ops, similarity_blocks, topk_blocks, vertical_slash
+from attnkit.ops.selection import operators as ops
+from attnkit.sparse import similarity_blocks, topk_blocks, vertical_slash
 
 # (batch, queries, keys, heads, key heads): ragged and grouped; more queries than keys; less than a block.
 SHAPES = [(2, 200, 450, 2, 1), (1, 330, 130, 2, 2), (1, 5, 9, 1, 1)]

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from attnkit.machine import Machine
-from attnkit.view import signature
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.view import signature
 
 pytest.importorskip("triton")
 
@@ -16,9 +16,9 @@ HOPPER, SMALLEST = Machine("cuda", 90, 132, 227 * 1024), Machine("cuda", 86, 80,
 
 
 def kernels(machine, batch, length, heads, dtype):
-    from attnkit.backends.launch import Launch
-    from attnkit.nn import gpu as linear
-    from attnkit.sparse import gpu as selectors
+    from attnkit.ops.linear import gpu as linear
+    from attnkit.ops.selection import gpu as selectors
+    from attnkit.runtime.launch import Launch
 
     def blank(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from support.backends import BACKENDS, CPU
 
 import attnkit
-from attnkit.nn import SparseLinearAttention, linear
+from attnkit.nn import SparseLinearAttention
+from attnkit.nn.linear_branch import add_linear_branch
 from attnkit.sparse import Pattern, topk_blocks
 
 FEATURES = {"softmax": lambda x: x.softmax(-1), "elu": lambda x: F.elu(x) + 1, "relu": F.relu}
@@ -64,7 +65,7 @@ def assert_agree(ours, theirs, tensors, tolerance):
 def test_the_linear_branch_and_its_gradients(backend, feature_map, by_block, dim, dtype, monkeypatch):
     """Alone, since beside the sparse branch's gradients its own are too small to check."""
     if backend.interpreted:
-        monkeypatch.setattr(linear, "CHUNK", 96)
+        monkeypatch.setattr(linear_branch, "CHUNK", 96)
     for shape in [(2, 140, 130, 2, 1)] + [(1, 2100, 1100, 2, 2), (1, 3, 70, 1, 1)] * (not backend.interpreted):
         q, k, v = inputs(backend, shape, dtype, dim)
         kept = backend.coins(shape[0], shape[3], -(-shape[1] // 128), -(-shape[2] // 64), p=0.3)
@@ -72,7 +73,7 @@ def test_the_linear_branch_and_its_gradients(backend, feature_map, by_block, dim
         skipped = Pattern.from_block_map(kept) if by_block else None
         weight, bias = torch.randn(dim, dim, device=q.device), 0.1 * torch.randn(dim, device=q.device)
         assert_agree(
-            lambda *x, skipped=skipped: linear.add_linear_branch(*x, feature_map, skipped),
+            lambda *x, skipped=skipped: add_linear_branch(*x, feature_map, skipped),
             lambda base, *x, skipped=skipped: base + linear_branch(*x, feature_map, skipped),
             (0.3 * torch.randn_like(q), q, k, v, weight, bias),
             TOLERANCE[q.dtype],
@@ -82,7 +83,7 @@ def test_the_linear_branch_and_its_gradients(backend, feature_map, by_block, dim
 def test_fp16_sums_may_pass_its_range(backend):
     q, k, v = (x.abs() * 40 for x in inputs(backend, (1, 20, 200, 1, 1), torch.float16, 40))
     weight, bias = torch.eye(40, device=q.device), torch.zeros(40, device=q.device)
-    got = linear.add_linear_branch(torch.zeros_like(q), q, k, v, weight, bias, "elu", None)
+    got = add_linear_branch(torch.zeros_like(q), q, k, v, weight, bias, "elu", None)
     want = linear_branch(*(x.double() for x in (q, k, v, weight, bias)), "elu", None)
     torch.testing.assert_close(got.double(), want, rtol=3e-3, atol=0)
 
@@ -122,7 +123,7 @@ def test_the_fused_passes_trace(backend):
     tensors = (torch.zeros_like(q), q, k, v, torch.randn(24, 24, device=q.device), torch.randn(24, device=q.device))
     torch.compiler.reset()
     ours = torch.compile(
-        lambda *x: linear.add_linear_branch(*x, "softmax", None), fullgraph=True, dynamic=True, backend="aot_eager"
+        lambda *x: add_linear_branch(*x, "softmax", None), fullgraph=True, dynamic=True, backend="aot_eager"
     )
     assert_agree(ours, lambda base, *x: base + linear_branch(*x, "softmax", None), tensors, TOLERANCE[q.dtype])
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from attnkit.plan import CACHED_PLANS, Plan, cached
+from attnkit.runtime.plan import CACHED_PLANS, Plan, cached
 
 BAND = 2**16  # bytes
 POISON = 0xFF  # NaN in every floating type, and -1 in the integers

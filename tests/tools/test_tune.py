@@ -4,10 +4,12 @@ import shutil
 import pytest
 import torch
 
-from attnkit.machine import Machine
+from attnkit.runtime.machine import Machine
 
-tune = pytest.importorskip("attnkit.tools.tune")
-tuning = tune.tuning
+pytest.importorskip("triton")
+
+from attnkit.backends.triton import tuning
+from attnkit.tools import tune
 
 ADA = Machine("cuda", 89, 128, 99 * 1024)
 

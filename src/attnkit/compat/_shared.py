@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit import ops
-from attnkit.functional.arguments import parse, require_tensors
+from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import (
     AttentionGradients,
     attention,
@@ -16,7 +15,7 @@ from attnkit.functional.attention import (
     attention_probs,
     draw_rng_state,
 )
-from attnkit.functional.kvcache import MAX_SPLITS, attend_paged
+from attnkit.functional.kvcache import MAX_SPLITS, attend_paged, attend_split
 
 Keywords = dict[str, Any]
 """Keyword arguments for `attention`."""
@@ -137,8 +136,7 @@ def forward(
     if not num_splits:
         out, lse = attention(q, k, v, return_lse=True, **options)
     elif 1 <= num_splits <= MAX_SPLITS:
-        inputs, settled = parse(q, k, v, **options)
-        out, lse = ops.attention(inputs, settled._replace(num_splits=num_splits))
+        out, lse = attend_split(q, k, v, num_splits, **options)
     else:
         raise ValueError(f"num_splits is {num_splits}; expected 1 to {MAX_SPLITS}, or None or 0 to have it chosen")
     probs = None if probs_dtype is None else attention_probs(q, k, out_dtype=probs_dtype, **options)

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from attnkit import dispatch
-from attnkit.ops import ambient
+from attnkit.backends import dispatch
+from attnkit.ops.attention.autograd import ambient
+from attnkit.ops.attention.validate import FLOATS, PATTERN, argument
 from attnkit.problem import E4M3, Inputs, Options, Sparsity
-from attnkit.validate import FLOATS, PATTERN, argument
 
 Window = tuple[int | None, int | None]
 KeyRange = tuple[Tensor | None, Tensor | None]

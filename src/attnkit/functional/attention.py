@@ -5,12 +5,14 @@ from typing import Literal, NamedTuple, Unpack, overload
 import torch
 from torch import Tensor
 
-from attnkit import dispatch, ops, planner
-from attnkit.functional import shortcut
+from attnkit.backends import dispatch
+from attnkit.functional import call_cache as shortcut
 from attnkit.functional.arguments import AttentionOptions, flag, parse, probability, require_tensors
-from attnkit.plan import Plan
+from attnkit.ops.attention import autograd as ops
+from attnkit.ops.attention import planner
 from attnkit.problem import E4M3, Inputs, Options, Saved
-from attnkit.view import signature
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import signature
 
 
 class AttentionGradients(NamedTuple):

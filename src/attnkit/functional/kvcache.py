@@ -5,8 +5,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from attnkit import ops, planner
-from attnkit.functional import shortcut
+from attnkit.functional import call_cache as shortcut
 from attnkit.functional.arguments import (
     AttentionOptions,
     Descale,
@@ -18,9 +17,11 @@ from attnkit.functional.arguments import (
     refuse_gradients,
     require_tensors,
 )
-from attnkit.plan import Plan
+from attnkit.ops.attention import autograd as ops
+from attnkit.ops.attention import planner
 from attnkit.problem import Appendix, Inputs, Options
-from attnkit.view import signature
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import signature
 
 MAX_SPLITS = 1024
 
@@ -137,6 +138,14 @@ def attend_paged(
         raise ValueError("block_table is given with dropout_p, precision or sparsity; pages take none of them")
     refuse_gradients("attention with a block_table", inputs[:5])
     return ops.attention(inputs, settled._replace(appended=0, num_splits=_splits(num_splits)))
+
+
+def attend_split(
+    q: Tensor, k: Tensor, v: Tensor, num_splits: int, **options: Unpack[AttentionOptions]
+) -> tuple[Tensor, Tensor]:
+    """`attention` with a given number of KV splits, for the drop-ins."""
+    inputs, settled = parse(q, k, v, **options)
+    return ops.attention(inputs, settled._replace(num_splits=_splits(num_splits)))
 
 
 def _splits(count: Any) -> int | None:

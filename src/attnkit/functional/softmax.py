@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnkit import dispatch
+from attnkit.backends import dispatch
 from attnkit.functional.arguments import flag, probability, require_tensors
 from attnkit.functional.attention import draw_rng_state
-from attnkit.softmax import ops
+from attnkit.ops.softmax import operators as ops
 
 
 def softmax_dropout(

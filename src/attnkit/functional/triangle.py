@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnkit import ops
 from attnkit.functional.arguments import parse, require_tensors
+from attnkit.ops.attention import autograd as ops
 
 
 def triangle_attention(

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attnkit.backends.cpu.patterns import times_listed
 from attnkit.functional.arguments import require_tensors
+from attnkit.ops.attention.validate import INDICES
+from attnkit.ops.selection.block_lists import lists_of
 from attnkit.problem import RUN, Sparsity
-from attnkit.sparse.lists import lists_of
-from attnkit.validate import INDICES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

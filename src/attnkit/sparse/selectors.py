@@ -11,10 +11,11 @@ from torch import Tensor
 
 from attnkit.functional.arguments import autocast, flag, integer, real, require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.attention.validate import FLOATS, MAX_HEAD_SIZE, MAX_LENGTH
+from attnkit.ops.selection import cpu
+from attnkit.ops.selection import operators as ops
 from attnkit.problem import RUN
-from attnkit.sparse import cpu, ops
 from attnkit.sparse.pattern import BLOCK_SIZES, Pattern
-from attnkit.validate import FLOATS, MAX_HEAD_SIZE, MAX_LENGTH
 
 
 def topk_blocks(

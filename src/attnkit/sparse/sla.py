@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnkit.sparse.cpu import block_total, blocks_kept
-from attnkit.validate import FLOATS
+from attnkit.ops.attention.validate import FLOATS
+from attnkit.ops.selection.cpu import block_total, blocks_kept
 
 
 def in_compute_dtype(q: Tensor, k: Tensor, v: Tensor, use_bf16: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,10 +11,10 @@ import torch
 import typer
 from typer import Argument, Option
 
-from attnkit import dispatch
+from attnkit.backends import dispatch
 from attnkit.tools import accuracy as errors
 from attnkit.tools import demo as demonstration
-from attnkit.tools import machine
+from attnkit.tools import system_info
 from attnkit.tools.bench.command import run_suites
 from attnkit.tools.bench.report import Report, show_suite
 from attnkit.tools.bench.suites import SUITES, select
@@ -64,7 +64,7 @@ def demo() -> None:
 @app.command()
 def info() -> None:
     """Show the hardware, the libraries, and which back ends can run here."""
-    for name, value in (machine.hardware() | machine.libraries()).items():
+    for name, value in (system_info.hardware() | system_info.libraries()).items():
         show(f"{name + ':':16}{value}")
     for name, reason in dispatch.availability().items():
         show(f"{f'backend {name}:':16}{'available' if reason is None else f'unavailable: {reason}'}")
@@ -102,7 +102,7 @@ def accuracy(
 
     batch, _, heads, size = samples[0].q.shape
     shape = f"batch {batch}, {heads} heads over {samples[0].k.shape[2]}, D {size}"
-    show(machine.headline(machine.hardware(), machine.libraries()))
+    show(system_info.headline(system_info.hardware(), system_info.libraries()))
     show(f"{source}: {shape}, {'causal' if samples[0].causal else 'full'}, {precision}, on {where}", "bold")
     errors.show_errors(rows)
     if not all(math.isfinite(row.ours[0]) for row in rows):
@@ -157,7 +157,7 @@ def bench(
         for suite in saved.suites:
             show_suite(suite)
 
-    from attnkit.tools.bench.plot import save_plot  # matplotlib takes a second to import
+    from attnkit.tools.bench.plot import save_plot
 
     save_plot(report, plot)
     show(f"\nWrote {plot}." if saved else f"\nWrote {output} and {plot}.")
@@ -174,7 +174,7 @@ def run(
     module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
 ) -> None:
     """Run a program written for flash-attn, FlagGems, Uni-Core or SDPA on attnkit, unchanged."""
-    from attnkit.tools.run import run_program  # only this command needs the drop-ins
+    from attnkit.tools.run import run_program
 
     run_program(target, args or [], module=module)
 
@@ -196,5 +196,5 @@ def _device_for(backend: str | None, device: Device | None) -> torch.device:
     if device == Device.CUDA and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and PyTorch finds none")
     if device is None and backend != "cpu":
-        return machine.best_device()
+        return system_info.best_device()
     return torch.device(device.value if device else "cpu")

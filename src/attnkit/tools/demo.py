@@ -2,7 +2,7 @@
 
 import torch
 
-from attnkit.tools import machine
+from attnkit.tools import system_info
 from attnkit.tools.bench.cases import Case, Phase, Result
 from attnkit.tools.bench.entrants import ATTNKIT, SDPA
 from attnkit.tools.bench.measure import race_case
@@ -19,10 +19,10 @@ PHASES: tuple[Phase, ...] = ("forward", "backward")
 
 def demo() -> bool:
     """True if attnkit's results were right."""
-    device = machine.best_device()
+    device = system_info.best_device()
     workload = WORKLOADS[device.type]
     shape = (workload.batch, workload.length, workload.heads, workload.head_size)
-    show(machine.headline(machine.hardware(), machine.libraries()))
+    show(system_info.headline(system_info.hardware(), system_info.libraries()))
     show(f"attnkit.attention(q, k, v, causal=True) on {shape} {workload.dtype}", "bold")
 
     races = {phase: race_case(Case(workload, phase, (ATTNKIT, SDPA)), device, BUDGET) for phase in PHASES}

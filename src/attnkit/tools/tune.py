@@ -17,17 +17,17 @@ import torch
 import typer
 from torch import Tensor
 
-from attnkit import planner
-from attnkit.backends.launch import Launch
 from attnkit.backends.triton import tuning
 from attnkit.backends.triton.tuning import Tiles
 from attnkit.functional.arguments import parse
-from attnkit.machine import Machine, machine_of
-from attnkit.plan import Plan
+from attnkit.ops.attention import planner
+from attnkit.runtime.launch import Launch
+from attnkit.runtime.machine import Machine, machine_of
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import signature
 from attnkit.tools.exact import exact_attention
 from attnkit.tools.files import check_writable, write_whole
 from attnkit.tools.timing import race
-from attnkit.view import signature
 
 RESULTS = {"forward": {"out": 0}, "dq": {"dq": 0}, "dkdv": {"dk": 1, "dv": 2}}
 """What each kernel makes, and where that stands in its plan's results."""

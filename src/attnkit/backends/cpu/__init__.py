@@ -1,14 +1,14 @@
 """Attention in tiled PyTorch, with every option.
 
 parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can see, scores.py computes one tile's
-scores, and passes.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
+scores, and loops.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
 """
 
-from attnkit.backends.cpu import cache, fused, passes, tiling
-from attnkit.machine import Machine
-from attnkit.plan import Plan
+from attnkit.backends.cpu import cache, fused, loops, tiling
 from attnkit.problem import Appendix, Gradients, Outputs, Problem, Saved
-from attnkit.view import View
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -31,12 +31,12 @@ def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: 
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    plan.call(passes.forward, problem, problem.inputs, outputs)
+    plan.call(loops.forward, problem, problem.inputs, outputs)
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    plan.call(passes.backward, problem, problem.inputs, saved, gradients)
+    plan.call(loops.backward, problem, problem.inputs, saved, gradients)
 
 
 def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: View) -> None:
-    plan.call(passes.probabilities, problem, problem.inputs, outputs, probs)
+    plan.call(loops.probabilities, problem, problem.inputs, outputs, probs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkit.problem import Inputs, Problem
-from attnkit.view import Shape
+from attnkit.runtime.view import Shape
 
 FAR = 2**61
 """An offset is clamped to this, so that a distance fits in 64 bits."""

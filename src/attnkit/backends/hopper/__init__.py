@@ -6,13 +6,13 @@ import warnings
 import torch
 import triton
 
-from attnkit.backends.passes.append import append
+from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.triton.probabilities import probabilities
 from attnkit.backends.triton.tuning import is_short
-from attnkit.machine import Machine
-from attnkit.plan import Plan
 from attnkit.problem import E4M3, Gradients, Outputs, Problem, Saved
-from attnkit.view import View
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 __all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
 

@@ -8,30 +8,30 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from attnkit.backends.common.block_ranges import TileList, tile_list
+from attnkit.backends.common.schedule import FEW_WAVES, Schedule, is_uneven, lane_by_lane, schedule_of
+from attnkit.backends.common.scores import terms_of
+from attnkit.backends.common.sequences import batch_of
+from attnkit.backends.common.strided import strided
+from attnkit.backends.hopper.backward_dq_sum import Pieces, finish, open_sums, sums_map
 from attnkit.backends.hopper.backward_loop import differentiate
-from attnkit.backends.hopper.board import Tickets, open_board, tickets_of
+from attnkit.backends.hopper.backward_producer import Call, Maps, Shared, load_queries, write_results
+from attnkit.backends.hopper.backward_wide_dq import plan_dq
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, open_outbox
-from attnkit.backends.hopper.products import constant, spans_of
-from attnkit.backends.hopper.query_gradient import Pieces, finish, open_sums, sums_map
-from attnkit.backends.hopper.query_stream import Call, Maps, Shared, load_queries, write_results
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
-from attnkit.backends.hopper.transfers import TensorMap, allocate_tiles, mappable, staged, token_map
+from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import backward_tiles, width_of
-from attnkit.backends.hopper.wide_dq import plan_dq
-from attnkit.backends.launch import Descriptor, await_earlier, launch
-from attnkit.backends.passes.long_first import long_first
-from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.passes.row_stats import RowStats, prepare_rows
-from attnkit.backends.passes.tile_lists import list_blocks, list_keys, list_padding, list_queries
-from attnkit.backends.tiles.schedule import FEW_WAVES, Schedule, is_uneven, lane_by_lane, schedule_of
-from attnkit.backends.tiles.scores import terms_of
-from attnkit.backends.tiles.sequences import batch_of
-from attnkit.backends.tiles.strided import strided
-from attnkit.backends.tiles.walks import TileList, tile_list
+from attnkit.backends.hopper.wgmma import constant, spans_of
+from attnkit.backends.hopper.work_queue import Tickets, open_board, tickets_of
+from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
+from attnkit.backends.side_kernels.row_stats import RowStats, prepare_rows
+from attnkit.backends.side_kernels.tile_lists import list_blocks, list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
-from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
-from attnkit.view import View
+from attnkit.runtime.launch import Descriptor, await_earlier, launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:

@@ -10,7 +10,32 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from attnkit.backends.hopper.board import NO_MORE, read
+from attnkit.backends.common.block_ranges import at_edge
+from attnkit.backends.common.dropout import dropped, keep_scale
+from attnkit.backends.common.schedule import Work
+from attnkit.backends.common.scores import through_cap, through_mask
+from attnkit.backends.common.sequences import Sequence, key_origin, open_sequence
+from attnkit.backends.common.softmax import score_gradient
+from attnkit.backends.hopper.backward_dq_sum import in_register_order
+from attnkit.backends.hopper.backward_producer import (
+    Call,
+    Shared,
+    outgoing_keys,
+    outgoing_piece,
+    own_keys,
+    query_tile,
+    walk_of,
+)
+from attnkit.backends.hopper.backward_scores import (
+    SCORES,
+    Keys,
+    has_holes,
+    open_keys,
+    probabilities,
+    row_stat,
+    survivors,
+)
+from attnkit.backends.hopper.backward_wide_dkdv import dk_step, dv_step
 from attnkit.backends.hopper.channels import (
     FIRST_TURN,
     Channel,
@@ -23,8 +48,8 @@ from attnkit.backends.hopper.channels import (
     slot,
     stage_of,
 )
-from attnkit.backends.hopper.owned_keys import SCORES, Keys, has_holes, open_keys, probabilities, row_stat, survivors
-from attnkit.backends.hopper.products import (
+from attnkit.backends.hopper.staged_terms import skip_term
+from attnkit.backends.hopper.wgmma import (
     finished,
     resident,
     result_layout,
@@ -34,25 +59,8 @@ from attnkit.backends.hopper.products import (
     store_spans,
     zeros,
 )
-from attnkit.backends.hopper.query_gradient import in_register_order
-from attnkit.backends.hopper.query_stream import (
-    Call,
-    Shared,
-    outgoing_keys,
-    outgoing_piece,
-    own_keys,
-    query_tile,
-    walk_of,
-)
-from attnkit.backends.hopper.staged_terms import skip_term
-from attnkit.backends.hopper.wide_dkdv import dk_step, dv_step
-from attnkit.backends.passes.row_stats import DELTA, SHIFT
-from attnkit.backends.tiles.dropout import dropped, keep_scale
-from attnkit.backends.tiles.schedule import Work
-from attnkit.backends.tiles.scores import through_cap, through_mask
-from attnkit.backends.tiles.sequences import Sequence, key_origin, open_sequence
-from attnkit.backends.tiles.softmax import score_gradient
-from attnkit.backends.tiles.walks import at_edge
+from attnkit.backends.hopper.work_queue import NO_MORE, read
+from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
 
 
 @gluon.jit

@@ -6,23 +6,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from attnkit.backends.hopper import fp8
-from attnkit.backends.hopper.board import Tickets, open_board
+from attnkit.backends.common.schedule import Schedule
+from attnkit.backends.common.softmax import Results
+from attnkit.backends.common.strided import by_row, strided
+from attnkit.backends.hopper import forward_fp8_scales as fp8
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox
 from attnkit.backends.hopper.forward_loop import Own, attend
-from attnkit.backends.hopper.key_stream import Call, Maps, Shared, launch_stream, start_warps
-from attnkit.backends.hopper.products import tile_width
+from attnkit.backends.hopper.forward_producer import Call, Maps, Shared, launch_stream, start_warps
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
-from attnkit.backends.hopper.transfers import TensorMap, allocate_tiles, mappable, staged, token_map
+from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
-from attnkit.backends.launch import Descriptor, await_earlier
-from attnkit.backends.passes.quantise import quantised, rounded
-from attnkit.backends.tiles.schedule import Schedule
-from attnkit.backends.tiles.softmax import Results
-from attnkit.backends.tiles.strided import by_row, strided
-from attnkit.plan import Plan
+from attnkit.backends.hopper.wgmma import tile_width
+from attnkit.backends.hopper.work_queue import Tickets, open_board
+from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
-from attnkit.view import View
+from attnkit.runtime.launch import Descriptor, await_earlier
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:

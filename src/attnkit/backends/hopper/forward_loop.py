@@ -10,13 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from attnkit.backends.hopper import fp8
-from attnkit.backends.hopper.board import NO_MORE, read
+from attnkit.backends.common.dropout import dropped, kept
+from attnkit.backends.common.positions import Place
+from attnkit.backends.common.sequences import Sequence, query_origin
+from attnkit.backends.common.softmax import LOWEST, absorb, conclude
+from attnkit.backends.hopper import forward_fp8_scales as fp8
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release, slot
-from attnkit.backends.hopper.fp8_loop import HEADROOM, sweep_fp8
-from attnkit.backends.hopper.key_stream import Call, Shared
-from attnkit.backends.hopper.owned_queries import Rows, open_rows, skip_others, tile_scores
-from attnkit.backends.hopper.products import (
+from attnkit.backends.hopper.forward_loop_fp8 import HEADROOM, sweep_fp8
+from attnkit.backends.hopper.forward_producer import Call, Shared
+from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
+from attnkit.backends.hopper.tensor_maps import query_rows, store
+from attnkit.backends.hopper.wgmma import (
     by_rows,
     computed,
     finished,
@@ -32,11 +36,7 @@ from attnkit.backends.hopper.products import (
     unpacked,
     zeros,
 )
-from attnkit.backends.hopper.transfers import query_rows, store
-from attnkit.backends.tiles.dropout import dropped, kept
-from attnkit.backends.tiles.places import Place
-from attnkit.backends.tiles.sequences import Sequence, query_origin
-from attnkit.backends.tiles.softmax import LOWEST, absorb, conclude
+from attnkit.backends.hopper.work_queue import NO_MORE, read
 
 
 class Own(NamedTuple):

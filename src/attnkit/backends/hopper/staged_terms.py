@@ -9,16 +9,16 @@ from dataclasses import replace
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkit.backends.common.positions import Place
+from attnkit.backends.common.scores import load_term
+from attnkit.backends.common.sequences import Batch, Sequence
+from attnkit.backends.common.strided import Strided, unravel
 from attnkit.backends.hopper.channels import Channel, announce, open_channel, receive, release, stage_of
-from attnkit.backends.hopper.transfers import DTYPES, TensorMap, swizzled
+from attnkit.backends.hopper.tensor_maps import DTYPES, TensorMap, swizzled
 from attnkit.backends.hopper.versions import tma_load
-from attnkit.backends.launch import Descriptor
-from attnkit.backends.tiles.places import Place
-from attnkit.backends.tiles.scores import load_term
-from attnkit.backends.tiles.sequences import Batch, Sequence
-from attnkit.backends.tiles.strided import Strided, unravel
 from attnkit.problem import Problem
-from attnkit.view import ALIGNMENT, View
+from attnkit.runtime.launch import Descriptor
+from attnkit.runtime.view import ALIGNMENT, View
 
 STAGES = gl.constexpr(2)
 UNIT_BITS = gl.constexpr(8 * ALIGNMENT)

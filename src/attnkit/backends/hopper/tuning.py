@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from attnkit.backends.hopper.products import spans_of, tile_width
 from attnkit.backends.hopper.staged_terms import staged_bytes
+from attnkit.backends.hopper.wgmma import spans_of, tile_width
 from attnkit.problem import E4M3, Problem
 
 

@@ -3,13 +3,13 @@
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from attnkit.backends.passes.append import append
+from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
 from attnkit.backends.triton.tuning import choose_tiles, short_plan
-from attnkit.machine import Machine
 from attnkit.problem import Problem
+from attnkit.runtime.machine import Machine
 
 __all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
 

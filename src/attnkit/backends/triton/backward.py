@@ -12,20 +12,30 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
-from attnkit.backends.passes.long_first import long_first
-from attnkit.backends.passes.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.passes.row_stats import RowStats, load_stats, prepare_rows, stats_origin
-from attnkit.backends.passes.tile_lists import list_keys, list_padding, list_queries
-from attnkit.backends.tiles.dropout import dropped, keep_scale, kept, open_stream
-from attnkit.backends.tiles.places import Place, across, down
-from attnkit.backends.tiles.schedule import Schedule, key_work, lane_by_lane, query_work, schedule_of
-from attnkit.backends.tiles.scores import Terms, alibi_slope, scores_of, terms_of, through_cap, through_mask
-from attnkit.backends.tiles.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import replay, score_gradient
-from attnkit.backends.tiles.strided import Strided, store_rows
-from attnkit.backends.tiles.walks import TileList, key_walk, query_walk, tile_of
+from attnkit.backends.common.block_ranges import TileList, key_walk, query_walk, tile_of
+from attnkit.backends.common.dropout import dropped, keep_scale, kept, open_stream
+from attnkit.backends.common.positions import Place, across, down
+from attnkit.backends.common.schedule import Schedule, key_work, lane_by_lane, query_work, schedule_of
+from attnkit.backends.common.scores import Terms, alibi_slope, scores_of, terms_of, through_cap, through_mask
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
+from attnkit.backends.common.softmax import replay, score_gradient
+from attnkit.backends.common.strided import Strided, store_rows
+from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
+from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, prepare_rows, stats_origin
+from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
+from attnkit.backends.triton.loop_parts import (
+    CLEAR,
+    WHOLE,
+    Sparse,
+    key_axis,
+    part_keys,
+    part_length,
+    sparse_of,
+    walk_length,
+    walk_step,
+)
 from attnkit.backends.triton.operands import (
     Config,
     Operands,
@@ -37,20 +47,10 @@ from attnkit.backends.triton.operands import (
     tiled,
 )
 from attnkit.backends.triton.tuning import choose_tiles
-from attnkit.backends.triton.visits import (
-    CLEAR,
-    WHOLE,
-    Sparse,
-    key_axis,
-    part_keys,
-    part_length,
-    sparse_of,
-    walk_length,
-    walk_step,
-)
-from attnkit.plan import Plan
 from attnkit.problem import Gradients, Problem, Saved
-from attnkit.view import View
+from attnkit.runtime.launch import launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 class Sums(NamedTuple):

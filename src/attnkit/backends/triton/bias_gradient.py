@@ -11,12 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
-from attnkit.backends.passes.row_stats import RowStats, load_stats, stats_origin
-from attnkit.backends.tiles.dropout import kept, open_stream
-from attnkit.backends.tiles.key_bits import key_bits
-from attnkit.backends.tiles.places import Place, across, down
-from attnkit.backends.tiles.scores import (
+from attnkit.backends.common.block_ranges import key_walk
+from attnkit.backends.common.dropout import kept, open_stream
+from attnkit.backends.common.key_bits import key_bits
+from attnkit.backends.common.positions import Place, across, down
+from attnkit.backends.common.scores import (
     Terms,
     alibi_slope,
     capped,
@@ -27,16 +26,17 @@ from attnkit.backends.tiles.scores import (
     through_mask,
     with_terms,
 )
-from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import replay, score_gradient
-from attnkit.backends.tiles.strided import plane, unravel
-from attnkit.backends.tiles.walks import key_walk
+from attnkit.backends.common.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
+from attnkit.backends.common.softmax import replay, score_gradient
+from attnkit.backends.common.strided import plane, unravel
+from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
+from attnkit.backends.triton.loop_parts import Sparse, repeated, sparse_of
 from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of
 from attnkit.backends.triton.tuning import choose_tiles
-from attnkit.backends.triton.visits import Sparse, repeated, sparse_of
-from attnkit.plan import Plan
 from attnkit.problem import Problem
-from attnkit.view import View, row_major
+from attnkit.runtime.launch import launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View, row_major
 
 PROGRAMS_PER_SM = 8
 """Those who share a tile are split among programs until there are this many, so that the last wave matters little."""

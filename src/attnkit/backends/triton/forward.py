@@ -3,19 +3,19 @@
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import await_earlier, launch
-from attnkit.backends.passes.long_first import long_first
-from attnkit.backends.passes.quantise import rounded
-from attnkit.backends.passes.tile_lists import list_keys
-from attnkit.backends.tiles.dropout import dropped, kept, open_stream
-from attnkit.backends.tiles.pages import Pages, pages_of
-from attnkit.backends.tiles.places import Place, down, unsplit
-from attnkit.backends.tiles.schedule import Schedule, query_work, schedule_of
-from attnkit.backends.tiles.scores import Terms, alibi_slope, scores_of, terms_of
-from attnkit.backends.tiles.sequences import Batch, batch_of, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import LOWEST, Results, absorb
-from attnkit.backends.tiles.strided import by_row, load_rows
-from attnkit.backends.tiles.walks import TileList, key_walk
+from attnkit.backends.common.block_ranges import TileList, key_walk
+from attnkit.backends.common.dropout import dropped, kept, open_stream
+from attnkit.backends.common.pages import Pages, pages_of
+from attnkit.backends.common.positions import Place, down, unsplit
+from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
+from attnkit.backends.common.scores import Terms, alibi_slope, scores_of, terms_of
+from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
+from attnkit.backends.common.softmax import LOWEST, Results, absorb
+from attnkit.backends.common.strided import by_row, load_rows
+from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.side_kernels.quantise import rounded
+from attnkit.backends.side_kernels.tile_lists import list_keys
+from attnkit.backends.triton.loop_parts import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of
 from attnkit.backends.triton.operands import (
     Config,
     Operands,
@@ -29,10 +29,10 @@ from attnkit.backends.triton.operands import (
 )
 from attnkit.backends.triton.splits import Split, finish, merge_splits, open_split, share_of, splits_in_use, store_part
 from attnkit.backends.triton.tuning import choose_tiles, short_plan
-from attnkit.backends.triton.visits import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of
-from attnkit.plan import Plan
 from attnkit.problem import Outputs, Problem
-from attnkit.view import View
+from attnkit.runtime.launch import await_earlier, launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:

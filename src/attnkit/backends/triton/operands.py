@@ -6,15 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.tiles.e4m3 import from_e4m3, is_native
-from attnkit.backends.tiles.pages import Pages, key_pointers
-from attnkit.backends.tiles.scores import Terms, descale
-from attnkit.backends.tiles.sequences import Sequence
-from attnkit.backends.tiles.strided import Strided, load_rows, strided
+from attnkit.backends.common.e4m3 import from_e4m3, is_native
+from attnkit.backends.common.pages import Pages, key_pointers
+from attnkit.backends.common.scores import Terms, descale
+from attnkit.backends.common.sequences import Sequence
+from attnkit.backends.common.strided import Strided, load_rows, strided
+from attnkit.backends.triton.loop_parts import parts_of
 from attnkit.backends.triton.tuning import Tiles, tile_width
-from attnkit.backends.triton.visits import parts_of
 from attnkit.problem import Problem
-from attnkit.view import View
+from attnkit.runtime.view import View
 
 
 class Config(NamedTuple):

@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import launch
-from attnkit.backends.passes.quantise import rounded
-from attnkit.backends.tiles.dropout import kept, open_stream
-from attnkit.backends.tiles.places import Place, across, down
-from attnkit.backends.tiles.scores import LOG2E, Terms, alibi_slope, scores_of, terms_of
-from attnkit.backends.tiles.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import replay, row_shift, shift_of
-from attnkit.backends.tiles.strided import Strided, by_row
+from attnkit.backends.common.dropout import kept, open_stream
+from attnkit.backends.common.positions import Place, across, down
+from attnkit.backends.common.scores import LOG2E, Terms, alibi_slope, scores_of, terms_of
+from attnkit.backends.common.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
+from attnkit.backends.common.softmax import replay, row_shift, shift_of
+from attnkit.backends.common.strided import Strided, by_row
+from attnkit.backends.side_kernels.quantise import rounded
+from attnkit.backends.triton.loop_parts import Sparse, repeated, sparse_of
 from attnkit.backends.triton.operands import (
     Config,
     Operands,
@@ -22,10 +22,10 @@ from attnkit.backends.triton.operands import (
     widen_queries,
 )
 from attnkit.backends.triton.tuning import choose_tiles
-from attnkit.backends.triton.visits import Sparse, repeated, sparse_of
-from attnkit.plan import Plan
 from attnkit.problem import Outputs, Problem
-from attnkit.view import View
+from attnkit.runtime.launch import launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
 
 
 def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: View) -> None:

@@ -9,16 +9,16 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.launch import await_earlier, launch
-from attnkit.backends.tiles.schedule import Schedule, lane_by_lane, query_work
-from attnkit.backends.tiles.scores import Terms, descale, terms_of
-from attnkit.backends.tiles.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
-from attnkit.backends.tiles.softmax import LOWEST, Results, conclude, power
-from attnkit.backends.tiles.strided import plane, store_rows, strided
-from attnkit.backends.tiles.walks import Walk
+from attnkit.backends.common.block_ranges import Walk
+from attnkit.backends.common.schedule import Schedule, lane_by_lane, query_work
+from attnkit.backends.common.scores import Terms, descale, terms_of
+from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
+from attnkit.backends.common.softmax import LOWEST, Results, conclude, power
+from attnkit.backends.common.strided import plane, store_rows, strided
 from attnkit.backends.triton.tuning import Short, tile_width
-from attnkit.plan import Plan
 from attnkit.problem import Problem
+from attnkit.runtime.launch import await_earlier, launch
+from attnkit.runtime.plan import Plan
 
 SAMPLE = tl.constexpr(128)
 EVEN = tl.constexpr(1.15)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import triton
 
-from attnkit.machine import Machine
 from attnkit.problem import Problem
+from attnkit.runtime.machine import Machine
 
 SMALLEST = 16
 """The least that a tensor-core product takes on each axis."""

@@ -12,8 +12,8 @@ from attnkit.compat import _shared
 from attnkit.compat._shared import Keywords, dense, packed, scores
 from attnkit.functional.arguments import flag, integer, require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.selection.cpu import block_total
 from attnkit.sparse import Pattern, topk_blocks
-from attnkit.sparse.cpu import block_total
 from attnkit.sparse.selectors import fraction
 from attnkit.sparse.sla import checked_feature_map, in_compute_dtype, share_kept
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnkit import attention
-from attnkit.functional import shortcut
+from attnkit.functional import call_cache as shortcut
 from attnkit.functional.attention import prepare
 from attnkit.integrations.transformers.masks import LazyMask
 from attnkit.integrations.transformers.packing import attend_packed, edges_from_positions

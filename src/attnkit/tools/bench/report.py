@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from attnkit.tools import machine
+from attnkit.tools import system_info
 from attnkit.tools.bench.cases import MICROSECONDS, Result
 from attnkit.tools.bench.goals import Finding
 from attnkit.tools.files import write_json
@@ -51,13 +51,13 @@ class SuiteReport:
 @dataclass
 class Report:
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-    hardware: dict[str, str] = field(default_factory=machine.hardware)
-    libraries: dict[str, str] = field(default_factory=machine.libraries)
+    hardware: dict[str, str] = field(default_factory=system_info.hardware)
+    libraries: dict[str, str] = field(default_factory=system_info.libraries)
     suites: list[SuiteReport] = field(default_factory=list)
 
     @property
     def headline(self) -> str:
-        return machine.headline(self.hardware, self.libraries)
+        return system_info.headline(self.hardware, self.libraries)
 
     @property
     def faults(self) -> list[Result]:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from attnkit.compat._shared import dense
 from attnkit.functional.arguments import flag, real, require_tensors
-from attnkit.sparse import cpu, ops, selectors
+from attnkit.ops.selection import cpu
+from attnkit.ops.selection import operators as ops
+from attnkit.sparse import selectors
 
 __all__ = [
     "block_map_lut",

@@ -1,0 +1,101 @@
+"""The online softmax, and its replay in the backward.
+
+A row's maximum, and the `shift` that the backward subtracts, are in powers of 2 where the scale is folded and in
+powers of e where it is not.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.dropout import dropped, keep_scale
+from attnkit.backends.common.scores import LN2, LOG2E, Terms
+from attnkit.backends.common.sequences import Sequence, query_origin
+from attnkit.backends.common.strided import plane
+
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+"""A row's maximum starts here and not at -inf, so that a row which has seen no key never computes -inf + inf."""
+
+
+class Results(NamedTuple):
+    """Where a forward writes. Each is `Strided`."""
+
+    out: Any
+    lse: Any
+    lse_rest: Any
+
+
+@triton.jit
+def power(x: tl.tensor, terms: Terms) -> tl.tensor:
+    return tl.exp2(x if terms.FOLDED else x * LOG2E)
+
+
+@triton.jit
+def in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
+    return s * (terms.factor * LOG2E) if terms.FOLDED else s
+
+
+@triton.jit
+def absorb(s: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, terms: Terms) -> tuple:
+    """Takes in a tile of scores. Returns their weights, the factor that shrinks earlier ones, and the new maximum."""
+    new_max = tl.maximum(row_max, in_powers(tile_max, terms))
+    return power(in_powers(s, terms) - new_max[:, None], terms), power(row_max - new_max, terms), new_max
+
+
+@triton.jit
+def row_shift(terms: Terms, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    at = query_origin(terms.shifts, sequence, head) + rows * terms.shifts.row
+    return tl.load(at, mask=rows < sequence.queries, other=0.0)
+
+
+@triton.jit
+def conclude(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    terms: Terms,
+    results: Results,
+    sequence: Sequence,
+    head: tl.tensor,
+    rows: tl.tensor,
+) -> tl.tensor:
+    """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
+    gain, live = keep_scale(terms.dropout), rows < sequence.queries
+    if terms.shifts is not None:
+        shift = row_shift(terms, sequence, head, rows) * (LOG2E if terms.FOLDED else 1.0)
+        row_max = tl.where(row_sum == 0, row_max, row_max + shift)
+    if terms.sinks is not None:
+        sink = tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32) * (LOG2E if terms.FOLDED else 1.0)
+        sink = tl.where(sequence.real, sink, float("-inf"))
+        new_max = tl.maximum(row_max, sink)
+        decay = power(row_max - new_max, terms)
+        row_max, row_sum, gain = new_max, row_sum * decay + power(sink - new_max, terms), gain * decay
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    log_sum = tl.log2(row_sum)
+    lse = (row_max + log_sum) * LN2 if terms.FOLDED else row_max + log_sum * LN2
+    at = query_origin(results.lse, sequence, head) + rows * results.lse.row
+    tl.store(at, tl.where(empty, float("-inf"), lse), mask=live)
+    if results.lse_rest is not None:
+        at = query_origin(results.lse_rest, sequence, head) + rows * results.lse_rest.row
+        tl.store(at, (row_max - lse) + log_sum * LN2, mask=live)
+    return gain / row_sum
+
+
+@triton.jit
+def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
+    """What `replay` subtracts. An empty row gets +inf, which makes every probability 0."""
+    return tl.where(lse == float("-inf"), float("inf"), lse * LOG2E if terms.FOLDED else lse)
+
+
+@triton.jit
+def replay(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
+    """The probabilities. `rest` is `lse_rest` in powers of 2."""
+    return tl.exp2(in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
+
+
+@triton.jit
+def score_gradient(p: tl.tensor, dp: tl.tensor, delta: tl.tensor, terms: Terms, keep: tl.tensor) -> tl.tensor:
+    """Back through dropout and the softmax."""
+    return p * (dropped(dp, terms.dropout, keep) * keep_scale(terms.dropout) - delta)

@@ -1,0 +1,132 @@
+"""How dq is summed over the programs that own its keys.
+
+dq is cut into *pieces* of 64 queries by up to 128 columns. A warpgroup's share of one is added to an fp32 buffer, by
+TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
+registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
+
+Each piece has a counter. Whoever comes first stores and does not add, so the buffer needs no clearing. For a
+repeatable sum, the counter admits the key tiles in rising order.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnkit.backends.common.schedule import Schedule, lane_by_lane, lane_tiles, lanes, query_work
+from attnkit.backends.common.sequences import Batch, bare_batch, open_sequence, query_origin
+from attnkit.backends.common.strided import Strided, store_rows, strided
+from attnkit.backends.hopper.versions import barrier
+from attnkit.backends.side_kernels.row_stats import RowStats, stats_tile
+from attnkit.problem import Problem
+from attnkit.runtime.launch import Descriptor, await_earlier, launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
+
+LINE = gl.constexpr(128)
+"""The buffer is addressed in lines of this many floats: four for each thread of a warp."""
+
+SPIN = gl.constexpr(
+    "{ .reg .pred p; again: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra again; }"
+    " fence.proxy.async.global;"
+)
+
+
+class Pieces(NamedTuple):
+    """How a tile of dq is cut."""
+
+    turns: Any
+    """The counters."""
+    ORDERED: Any
+    COUNT: Any
+    """Side by side in a tile."""
+    WIDTH: Any
+
+
+def open_sums(plan: Plan, problem: Problem, width: int, piece: int) -> tuple[View, Pieces]:
+    """The fp32 buffer, with a row for each tile of queries."""
+    tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), width // piece
+    ordered = problem.options.deterministic
+    turns = plan.empty((tiles, count), torch.int32)
+    return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (ordered, count, piece)))
+
+
+def sums_map(sums: View, pieces: Pieces) -> Descriptor:
+    """Axes (piece, line, float)."""
+    block = (1, 64 * pieces.WIDTH.value // LINE.value, LINE.value)
+    shape, strides = (sums.shape[0] * pieces.COUNT.value, *block[1:]), (block[1] * block[2], block[2], 1)
+    return Descriptor(View(sums.slot, sums.dtype, shape, strides), block, gl.NVMMASharedLayout(0, 32, rank=3))
+
+
+def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
+    schedule = lane_by_lane(problem, problem.heads, problem.queries, stats.BLOCK.value)
+    result = strided(dq, problem.batch_shape, sums.shape[1] // stats.BLOCK.value)
+    arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
+    launch(plan, problem.machine, _finish_dq, schedule.total, *arguments, num_warps=4)
+
+
+@gluon.jit
+def in_register_order(piece: gl.tensor) -> gl.tensor:
+    """Moves no data. Row = (warp, half, lane / 4) and column = (block, lane % 4, pair) in a wgmma's result."""
+    WIDTH: gl.constexpr = piece.shape[1]
+    return piece.reshape(4, 2, 8, WIDTH // 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(64 * WIDTH // LINE, LINE)
+
+
+@triton.jit
+def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return flat.reshape(4, WIDTH // 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5).reshape(64, WIDTH)
+
+
+@gluon.jit
+def await_counter(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
+
+
+@gluon.jit
+def advance_counter(pieces: Pieces, piece: gl.tensor) -> None:
+    """Waits until this warp's copies have reached global memory, and not only left shared memory."""
+    DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
+    barrier()
+    gl.atomic_add(pieces.turns + piece, 1, sem="release")
+
+
+@gluon.jit
+def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
+    """Whether we come first. Who does makes the counter 1, and the others wait until it has advanced it."""
+    found = gl.atomic_max(pieces.turns + piece, 1, sem="acquire")
+    if found == 1:
+        await_counter(pieces, piece, gl.to_tensor(2))
+    else:
+        gl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+    return found == 0
+
+
+@triton.jit
+def _finish_dq(
+    sums: tl.tensor,
+    pieces: Pieces,
+    stats: RowStats,
+    batch: Batch,
+    schedule: Schedule,
+    dq: Strided,
+    scale: tl.tensor,
+    EARLY: tl.constexpr,
+) -> None:
+    await_earlier(EARLY)
+    # Backwards, to start with what the main kernel left in L2.
+    work = query_work(schedule, batch, schedule.total - 1 - tl.program_id(0), stats.BLOCK)
+    sequence = open_sequence(batch, work.sequence)
+    if work.tile * stats.BLOCK >= sequence.queries:
+        return
+    first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
+    for index in tl.static_range(pieces.COUNT):
+        at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
+        flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
+        rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
+        columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
+        piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)
+        store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece)

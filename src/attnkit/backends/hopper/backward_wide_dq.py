@@ -1,0 +1,129 @@
+"""dq at head sizes above 128, in a kernel shaped like the forward. `_sweep` is the main loop.
+
+There dk and dv leave a program room for only 64 keys. In one pass, it would add to dq twice as often for each product,
+which is more than L2 can take. Working out p and dp again costs less, and the result is repeatable.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from attnkit.backends.common.dropout import kept
+from attnkit.backends.common.schedule import Schedule
+from attnkit.backends.common.scores import through_cap, through_mask
+from attnkit.backends.common.sequences import query_origin
+from attnkit.backends.common.softmax import replay, score_gradient
+from attnkit.backends.common.strided import strided
+from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, receive, release, slot
+from attnkit.backends.hopper.forward_producer import Call, Maps, Shared, launch_stream, start_warps
+from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
+from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles
+from attnkit.backends.hopper.tuning import dq_tiles, width_of
+from attnkit.backends.hopper.wgmma import (
+    computed,
+    finished,
+    resident,
+    result_layout,
+    scaled,
+    start_scores,
+    start_sums,
+    store_spans,
+    zeros,
+)
+from attnkit.backends.hopper.work_queue import NO_MORE, Tickets, open_board, read
+from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
+from attnkit.problem import Problem
+from attnkit.runtime.launch import Descriptor, await_earlier
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
+
+SCORES = gl.constexpr(result_layout(64))
+
+
+class Own(NamedTuple):
+    stats: Any
+    dq: Any
+
+
+def plan_dq(plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, dq: View) -> None:
+    """`maps` are those of q, dout, k and v."""
+    own = Own(stats, strided(dq, problem.batch_shape, width_of(problem)))
+    launch_stream(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
+
+
+@gluon.jit
+def hopper_dq(
+    q_map: TensorMap,
+    dout_map: TensorMap,
+    k_map: TensorMap,
+    v_map: TensorMap,
+    own: Own,
+    call: Call,
+    schedule: Schedule,
+    tickets: Tickets,
+    EARLY: gl.constexpr,
+) -> None:
+    shared = Shared(
+        open_board(call.GROUPS),
+        open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
+        open_channel(allocate_tiles(dout_map, call.GROUPS), call.GROUPS, 1),
+        open_inbox(allocate_tiles(k_map, call.STAGES), call.GROUPS, FIRST_NAME),
+        # Shared memory has room for one tile more, and v is in use for the shorter time.
+        open_inbox(allocate_tiles(v_map, 1), call.GROUPS, FIRST_NAME + call.STAGES),
+        (),
+        (),
+    )
+    fence_async_shared()
+    await_earlier(EARLY)
+    start_warps(_differentiate, call, shared, own, Maps(q_map, dout_map, k_map, v_map, None, None), schedule, tickets)
+
+
+@gluon.jit
+def _differentiate(call: Call, shared: Shared, own: Own, GROUP: gl.constexpr) -> None:
+    items, asked, count = 0, gl.to_tensor(GROUP), 0
+    work = read(shared.board, items)
+    while work.tile != NO_MORE:
+        rows, dq = open_rows(call, work, GROUP), zeros(call.k_spans)
+        if rows.loaded > 0:
+            skip_others(call, shared, rows, count, GROUP)
+            count += rows.loaded
+            receive(shared.q, asked)
+            receive(shared.dout, asked)
+            if rows.steps > 0:
+                dq = _sweep(call, shared, rows, own.stats, dq, count - rows.steps, GROUP)
+            release(shared.q, asked)
+            release(shared.dout, asked)
+            asked += call.GROUPS
+        origin = query_origin(own.dq, rows.sequence, rows.head)
+        store_spans(own.dq, origin, rows.first, rows.sequence.queries, scaled(dq, call.terms.scale), call.k_spans)
+        items += 1
+        work = read(shared.board, items)
+
+
+@gluon.jit
+def _sweep(
+    call: Call, shared: Shared, rows: Rows, stats: RowStats, dq: gl.tuple, first: gl.tensor, GROUP: gl.constexpr
+) -> tuple:
+    queries = rows.first + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
+    shift, delta, rest = load_stats(stats, stats_origin(stats, call.batch, rows.sequence, rows.head) + queries)
+    for index in range(rows.steps):
+        count = first + index
+        k = slot(shared.k, count)
+        receive(shared.k, count)
+        next_products = start_scores(resident(shared.q.slots, GROUP, count), k, call.k_spans)
+        receive(shared.v, count)
+        next_dp = start_scores(
+            resident(shared.dout.slots, GROUP, count), resident(shared.v.slots, 0, count), call.v_spans
+        )
+        products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
+        s, place, tanh, mask = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
+        p, keep = replay(s, shift, rest, call.terms), kept(call.terms.dropout, rows.stream, place)
+        dp = computed(next_dp, count)  # Not before p, which is made while this runs.
+        release(shared.v, count)
+        ds = score_gradient(through_mask(p, call.terms, mask), dp, delta, call.terms, keep)
+        ds = through_cap(ds, call.terms, tanh).to(k.dtype)
+        dq = finished(start_sums(ds, k, call.k_spans, dq))
+        release(shared.k, count)
+    return dq

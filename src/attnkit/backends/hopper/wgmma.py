@@ -1,0 +1,198 @@
+"""Matrix products over a head size that need not be a power of 2.
+
+Shared memory holds tiles as wide as the next power of 2, and TMA fills the spare columns with zeros. The products take
+only the *spans* that are in use, so 96 costs what 64 + 32 do. A result is a tuple, with one tensor for each span.
+"""
+
+from typing import Any
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from attnkit.backends.common.strided import Strided, store_rows
+
+Spans = tuple[tuple[int, int], ...]
+
+
+def tile_width(size: int) -> int:
+    return max(32, triton.next_power_of_2(size))
+
+
+def spans_of(size: int) -> Spans:
+    """(first column, width) pairs. None is wider than 128."""
+    width = tile_width(size)
+    rest = max(width // 8, triton.next_power_of_2(max(size - width // 2, 1)))
+    if width < 128 or (width == 128 and rest == 64):
+        return ((0, width),)
+    return ((0, width // 2), (width // 2, rest))
+
+
+def constant(spans: Spans) -> tuple[tuple[Any, ...], ...]:
+    return tuple((gl.constexpr(first), gl.constexpr(width)) for first, width in spans)
+
+
+@gluon.constexpr_function
+def result_layout(width: int, bits: int = 16) -> Any:
+    """How a warpgroup's registers hold a product of 64 x width, whose operands have this many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@gluon.jit
+def zeros(spans: gl.tuple, BITS: gl.constexpr = 16) -> tuple:
+    result = ()
+    for at in gl.static_range(len(spans)):
+        result += (gl.zeros([64, spans[at][1]], gl.float32, result_layout(spans[at][1], BITS)),)
+    return result
+
+
+@gluon.jit
+def columns(tile: gl.base_value, span: gl.tuple) -> gl.base_value:
+    return tile if span[1] == tile.shape[1] else tile.slice(span[0], span[1], dim=1)
+
+
+@gluon.jit
+def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """A tile that every step reads. The added zero keeps its descriptors from being hoisted, and then spilled."""
+    return tiles.index(AT + (count >> 31))
+
+
+@gluon.jit
+def start_scores(a: gl.base_value, b: gl.shared_memory_descriptor, spans: gl.tuple) -> Any:
+    """Issues a b^T, as one group of products for each span."""
+    WIDTH: gl.constexpr = b.shape[0]
+    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH, b.dtype.primitive_bitwidth))
+    for at in gl.static_range(len(spans)):
+        right = columns(b, spans[at]).permute((1, 0))
+        total = warpgroup_mma(columns(a, spans[at]), right, total, use_acc=at > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def start_sums(weights: gl.tensor, b: gl.shared_memory_descriptor, spans: gl.tuple, sums: gl.tuple) -> tuple:
+    """Issues sums + weights b, likewise. `weights` is in registers."""
+    started = ()
+    for at in gl.static_range(len(spans)):
+        left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
+        started += (warpgroup_mma(left, columns(b, spans[at]), sums[at], is_async=True),)
+    return started
+
+
+@gluon.jit
+def packed(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """x.to(dtype), two to a word. Carried round a loop as 16-bit values, they would be packed again in every step."""
+    CODE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Undoes that, at no cost."""
+    return (
+        gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
+    )
+
+
+@gluon.jit
+def finished(started: gl.tuple, NEWER: gl.constexpr = 0) -> tuple:
+    """Waits for products, while the NEWER groups that were issued after them run on."""
+    result = ()
+    for at in gl.static_range(len(started)):
+        result += (warpgroup_mma_wait(NEWER, deps=[started[at]]),)
+    return result
+
+
+@gluon.jit
+def computed(x: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """Waits for all products, but only once x is worked out.
+
+    ptxas moves a wait up as far as the last branch, so here is one, never taken.
+    """
+    BRANCH: gl.constexpr = (
+        "{ .reg .pred p; stay: setp.lt.s32 p, $1, 0; @p nanosleep.u32 1; @p bra stay; mov.b32 $0, 0; }"
+    )
+    gl.inline_asm_elementwise(BRANCH, "=r,r", [count], gl.int32, False, 1)
+    return warpgroup_mma_wait(0, deps=[x])
+
+
+@gluon.jit
+def by_rows(factors: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def row_shares(x: gl.tensor) -> gl.tensor:
+    """A row is spread over four threads, which need not add up their sums until the end."""
+    return gl.sum(gl.sum(x.reshape(64, x.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def row_totals(shares: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(shares, 1), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
+    """By one factor, or by one for each row."""
+    result = ()
+    for at in gl.static_range(len(sums)):
+        result += (sums[at] * (factor if len(factor.shape) == 0 else by_rows(factor, sums[at])),)
+    return result
+
+
+@gluon.constexpr_function
+def _by_fours(width: int) -> Any:
+    """`result_layout` after neighbours swap pairs. A thread then has four columns in a row, and stores fill sectors."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.jit
+def store_spans(
+    x: Strided,
+    origin: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    sums: gl.tuple,
+    spans: gl.tuple,
+    ADD: gl.constexpr = False,
+) -> None:
+    """From the registers, to the 64 rows from `first` as far as they lie before `end`."""
+    for at in gl.static_range(len(sums)):
+        tile = gl.convert_layout(sums[at].to(x.pointer.dtype.element_ty), _by_fours(spans[at][1]))
+        rows = first + gl.arange(0, 64, gl.SliceLayout(1, tile.type.layout))[:, None]
+        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, tile.type.layout))[None, :]
+        store_rows(x, origin, rows, channels, rows < end, tile, ADD)
+
+
+@gluon.constexpr_function
+def _rescale_code(count: int) -> str:
+    """For `count` sums that are updated in place, and a factor for each. The first four of those cover both rows."""
+    tests = "".join(f"setp.neu.or.f32 p, ${2 * count + at}, 1.0, p; " for at in range(4))
+    products = "".join(f"mul.f32 ${at}, ${at}, ${2 * count + at}; " for at in range(count))
+    return f"{{ .reg .pred p; mov.pred p, 0; {tests}vote.sync.any.pred p, p, -1; @!p bra.uni same; {products}same: }}"
+
+
+@gluon.constexpr_function
+def _rescale_operands(count: int) -> str:
+    return ",".join(["=f"] * count + [str(at) for at in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def rescaled(sums: gl.tuple, factors: gl.tensor) -> tuple:
+    """`scaled`, but a warp whose 16 factors are all 1 does nothing. In a long row that is most steps.
+
+    Gluon's own branches are taken by a whole warpgroup, whose vote would go through shared memory.
+    """
+    result = ()
+    for at in gl.static_range(len(sums)):
+        result += (_rescaled(sums[at], by_rows(factors, sums[at]), sums[at].shape[1] // 2),)
+    return result
+
+
+@gluon.jit
+def _rescaled(x: gl.tensor, factors: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_rescale_code(COUNT), _rescale_operands(COUNT), [x, factors], x.dtype, True, COUNT)

@@ -1,0 +1,136 @@
+"""Writes new keys and values to a cache, and rotates those keys and the queries."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.e4m3 import is_native, to_e4m3
+from attnkit.backends.common.pages import Pages, locate, pages_of
+from attnkit.backends.common.scores import descale
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence
+from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, plane, store_rows, strided
+from attnkit.problem import Appendix, Problem
+from attnkit.runtime.launch import await_earlier, launch
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.view import View
+
+ROWS = tl.constexpr(8)
+"""A program takes this many of one sequence's (token, head) pairs."""
+
+
+class Move(NamedTuple):
+    source: Any
+    target: Any
+    descale: Any
+    WIDTH: Any
+
+
+class Rotary(NamedTuple):
+    cos: Any
+    sin: Any
+    positions: Any
+    pairs: Any
+    query_step: Any
+    """1 if each query has its own position, and 0 if all stand at the first new key."""
+    INTERLEAVED: Any
+
+
+def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: bool) -> View:
+    """Returns the queries to attend with."""
+    inputs, (k, v, cos, sin) = problem.inputs, appendix
+    assert k is not None and v is not None
+
+    def move(source: View, target: View, factors: View | None) -> Move:
+        width = triton.next_power_of_2(source.shape[-1])
+        ends = (strided(view, view.shape[:1], width) for view in (source, target))
+        return Move(*ends, broadcast(factors, problem.batch_shape), tl.constexpr(width))
+
+    q, rotary, rows = inputs.q, None, k.shape[-2] * problem.kv_heads
+    if cos and sin:
+        tables = (by_row(table.widen(3), ()) for table in (cos, sin))
+        rotary = Rotary(*tables, *cos.shape, int(problem.windowed), tl.constexpr(interleaved))
+        q, rows = plan.empty(q.shape, q.dtype), max(rows, problem.queries * problem.heads)
+    moves = (
+        rotary and move(inputs.q, q, None),
+        move(k, inputs.k, inputs.k_descale),
+        move(v, inputs.v, inputs.v_descale),
+    )
+    tiles = triton.cdiv(rows, ROWS.value)
+    batch = batch_of(problem)._replace(left=None, right=None, key_start=None)
+    arguments = (*moves, rotary, batch, pages_of(problem), tiles, is_native(problem.machine))
+    launch(plan, problem.machine, _append, problem.batch * tiles, *arguments)
+    return q
+
+
+@triton.jit
+def _append(
+    q: Move,
+    k: Move,
+    v: Move,
+    rotary: Rotary,
+    batch: Batch,
+    pages: Pages,
+    tiles: tl.tensor,
+    NATIVE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_earlier(EARLY)
+    sequence = open_sequence(batch, tl.program_id(0) // tiles)
+    pair = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    length = clamp(tl.load(plane(batch.key_end, sequence.batch, 0)), -batch.appended, batch.keys)
+    if rotary is not None:
+        token, head = pair // batch.heads, pair % batch.heads
+        x = _read(q, rotary, sequence, head, token, length + token * rotary.query_step, token < batch.queries)
+        _write(q, sequence, sequence.batch, head, token, token < batch.queries, x, NATIVE)
+
+    kv_heads = batch.heads // batch.group
+    token, head = pair // kv_heads, pair % kv_heads
+    at = length + token
+    live = (token < batch.appended) & (length >= 0) & (at < batch.keys)
+    page, row = sequence.batch, at
+    if pages is not None:
+        page, row = locate(pages, sequence, at, live)
+        live &= (page >= 0) & (page < pages.count)
+    _write(k, sequence, page, head, row, live, _read(k, rotary, sequence, head, token, at, live), NATIVE)
+    _write(v, sequence, page, head, row, live, _read(v, None, sequence, head, token, at, live), NATIVE)
+
+
+@triton.jit
+def _read(
+    move: Move, rotary: Rotary, sequence: Sequence, head: tl.tensor, token: tl.tensor, at: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    origin, columns = plane(move.source, sequence.batch, head), tl.arange(0, move.WIDTH)[None, :]
+    x = load_rows(move.source, origin, token, columns, live)
+    if rotary is not None:
+        if rotary.INTERLEAVED:
+            second, angle, partner = columns % 2 != 0, columns // 2, columns ^ 1
+        else:
+            second, angle = columns >= rotary.pairs, columns % rotary.pairs
+            partner = tl.where(second, angle, angle + rotary.pairs)
+        turned, at = live & (columns < 2 * rotary.pairs), clamp(at, 0, rotary.positions - 1)
+        other = tl.load(origin + token * move.source.row + partner * move.source.column, mask=turned, other=0.0)
+        cos, sin = _angles(rotary.cos, at, angle, turned, 1.0), _angles(rotary.sin, at, angle, turned, 0.0)
+        x = x.to(tl.float32) * cos + other.to(tl.float32) * tl.where(second, sin, -sin)
+    return x
+
+
+@triton.jit
+def _angles(table: Strided, at: tl.tensor, angle: tl.tensor, turned: tl.tensor, STILL: tl.constexpr) -> tl.tensor:
+    return tl.load(table.pointer + at * table.row + angle * table.column, mask=turned, other=STILL).to(tl.float32)
+
+
+@triton.jit
+def _write(
+    move: Move,
+    sequence: Sequence,
+    page: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    x: tl.tensor,
+    NATIVE: tl.constexpr,
+) -> None:
+    if move.target.pointer.dtype.element_ty == tl.uint8 and x.dtype != tl.uint8:
+        x = to_e4m3(x.to(tl.float32) / descale(move.descale, sequence, head), NATIVE)
+    store_rows(move.target, plane(move.target, page, head), row, tl.arange(0, move.WIDTH)[None, :], live, x)

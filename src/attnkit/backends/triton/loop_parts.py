@@ -1,0 +1,179 @@
+"""The portable kernels take a walk in parts, each with a loop of its own, so that no loop holds a branch."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkit import problem as problems
+from attnkit.backends.common.block_ranges import TileList, Walk, list_row, tile_of
+from attnkit.backends.common.positions import Axis, across, unsplit
+from attnkit.backends.common.sequences import Sequence, clamp
+from attnkit.backends.common.strided import Strided, by_row
+from attnkit.problem import Problem
+
+CLEAR, EDGES, WHOLE, RUNS, COLUMNS = (tl.constexpr(at) for at in range(5))
+"""The parts: steps that hide nothing; the others; both together; and the two halves of a pattern of lists."""
+
+RUN = tl.constexpr(problems.RUN)
+
+
+class Positions(NamedTuple):
+    """A pattern's runs, or its columns."""
+
+    count: Any
+    entries: Any
+    room: Any
+
+
+class Sparse(NamedTuple):
+    """A pattern, as it was given. It has either a map or runs, and a dense call has neither.
+
+    A kernel asks about its members, because Triton 3.6 cannot compile `is None` of a tuple that holds a None.
+    """
+
+    block_map: Any = None
+    runs: Any = None
+    columns: Any = None
+    rows: Any = None
+    BLOCK_Q: Any = None
+    BLOCK_K: Any = None
+
+
+def sparse_of(problem: Problem) -> Sparse:
+    inputs, shape = problem.inputs, problem.batch_shape
+    if (model := inputs.block_map or inputs.run_count) is None:
+        return Sparse()
+    runs, columns = (
+        entries and Positions(by_row(count, shape), by_row(entries, shape), entries.shape[-1])
+        for count, entries in ((inputs.run_count, inputs.run_offset), (inputs.column_count, inputs.column_index))
+    )
+    sizes = map(tl.constexpr, (problem.options.block_q, problem.options.block_k))
+    return Sparse(by_row(inputs.block_map, shape), runs, columns, model.shape[-2], *sizes)
+
+
+def parts_of(problem: Problem) -> tuple[tl.constexpr, tl.constexpr]:
+    """As a range."""
+    if problem.inputs.run_count is None:
+        return CLEAR, WHOLE
+    return RUNS, tl.constexpr(COLUMNS.value + (problem.inputs.column_count is not None))
+
+
+@triton.jit
+def walk_length(walk: Walk, PART: tl.constexpr) -> tl.tensor:
+    clear, whole = walk.clear_last - walk.clear_first, walk.last - walk.first
+    return clear if PART == CLEAR else whole if PART == WHOLE else whole - clear
+
+
+@triton.jit
+def walk_step(walk: Walk, index: tl.tensor, PART: tl.constexpr) -> tl.tensor:
+    step = (walk.clear_first if PART == CLEAR else walk.first) + index
+    if PART == EDGES:
+        step += tl.where(step < walk.clear_first, 0, walk.clear_last - walk.clear_first)
+    return step
+
+
+@triton.jit
+def _own(x: Strided, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return list_row(x, sequence, head, row // sparse.BLOCK_Q, sparse.rows)
+
+
+@triton.jit
+def _open(listed: Positions, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tuple:
+    """The number of live entries, and a pointer to the first."""
+    count = clamp(tl.load(_own(listed.count, sparse, sequence, head, row)), 0, listed.room)
+    return count, _own(listed.entries, sparse, sequence, head, row)
+
+
+@triton.jit
+def _position(entry: tl.tensor, sequence: Sequence) -> tl.tensor:
+    """An entry out of range becomes the end of the keys, where all is hidden."""
+    return tl.where(entry < 0, sequence.keys, tl.minimum(entry, sequence.keys)).to(tl.int32)
+
+
+@triton.jit
+def part_length(
+    walk: Walk,
+    sparse: Sparse,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    PART: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    if PART == RUNS:
+        steps = _open(sparse.runs, sparse, sequence, head, row)[0] * (RUN // KEYS)
+    elif PART == COLUMNS:
+        steps = tl.cdiv(_open(sparse.columns, sparse, sequence, head, row)[0], KEYS)
+    else:
+        steps = walk_length(walk, PART)
+    return steps
+
+
+@triton.jit
+def part_keys(
+    walk: Walk,
+    listed: TileList,
+    sparse: Sparse,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    index: tl.tensor,
+    PART: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple:
+    """A step's keys, as a position and the offsets from it."""
+    index, offsets = tl.cast(index, tl.int32), tl.arange(0, KEYS)  # The interpreter counts loops in Python ints.
+    if PART == RUNS:
+        entry = _open(sparse.runs, sparse, sequence, head, row)[1] + index // (RUN // KEYS) * sparse.runs.entries.column
+        first = _position(tl.load(entry), sequence) + index % (RUN // KEYS) * KEYS
+    elif PART == COLUMNS:
+        count, entries = _open(sparse.columns, sparse, sequence, head, row)
+        at = index * KEYS + offsets
+        found = tl.load(entries + at * sparse.columns.entries.column, mask=at < count, other=-1)
+        first, offsets = 0, _position(found, sequence)
+    else:
+        first = tile_of(listed, sequence, head, row, walk_step(walk, index, PART), KEYS)[0] * KEYS
+    return first, offsets
+
+
+@triton.jit
+def key_axis(first: tl.tensor, offsets: tl.tensor, PART: tl.constexpr) -> Axis:
+    return across(first, offsets) if PART < RUNS else unsplit(across(first, offsets))
+
+
+@triton.jit
+def repeated(
+    p: tl.tensor, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """For a kernel that does not walk the pattern: each probability, times how often its key is listed."""
+    if sparse.rows is not None:
+        times = keys * 0
+        if sparse.block_map is not None:
+            blocks = _own(sparse.block_map, sparse, sequence, head, row) + keys // sparse.BLOCK_K
+            times += tl.load(blocks, mask=keys < sequence.key_end, other=0)
+        if sparse.runs is not None:
+            times += _times(sparse.runs, sparse, sequence, head, row, keys, RUN)
+        if sparse.columns is not None:
+            times += _times(sparse.columns, sparse, sequence, head, row, keys, 1)
+        p = tl.where(times > 0, p * times, 0.0)
+    return p
+
+
+@triton.jit
+def _times(
+    listed: Positions,
+    sparse: Sparse,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    keys: tl.tensor,
+    LENGTH: tl.constexpr,
+) -> tl.tensor:
+    count, entries = _open(listed, sparse, sequence, head, row)
+    times = keys * 0
+    for first in range(0, count, 32):
+        at = first + tl.arange(0, 32)[:, None]
+        start = _position(tl.load(entries + at * listed.entries.column, mask=at < count, other=-1), sequence)
+        times += tl.sum(((start <= keys) & (keys < start + LENGTH)).to(tl.int32), 0, keep_dims=True)
+    return times

@@ -1,0 +1,1 @@
+"""What PyTorch sees: a folder for each operator, and `define.py`, which makes them."""

@@ -1,0 +1,1 @@
+"""The attention operators: their checks, plans and derivatives."""

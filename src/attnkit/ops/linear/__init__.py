@@ -1,0 +1,1 @@
+"""The two passes of Sparse-Linear Attention's linear branch."""

@@ -1,0 +1,1 @@
+"""Plans and kernel launches. Nothing here knows of attention."""
