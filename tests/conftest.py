@@ -24,18 +24,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def no_shortcut(monkeypatch):
-    """Sends every call through `ops.attention`, for tests that watch or replace it."""
-    monkeypatch.setattr("attnkit.functional.call_cache._find", lambda *_: None)
+def calls(monkeypatch):
+    """The (inputs, options) of each forward that reaches a plan."""
+    from attnkit.ops.attention.operators import forward
+    from attnkit.problem import Inputs, Options
 
-
-@pytest.fixture
-def calls(monkeypatch, no_shortcut):
-    """The (inputs, options) of each call that reaches the kernels."""
-    from attnkit.ops.attention import autograd as ops
-
-    seen, run = [], ops.attention
-    monkeypatch.setattr(ops, "attention", lambda *call: seen.append(call) or run(*call))
+    seen, run = [], forward.run
+    monkeypatch.setattr(forward, "run", lambda x, y: seen.append((Inputs(**x), Options(**y))) or run(x, y))
     return seen
 
 

@@ -10,7 +10,7 @@ from attnkit.functional.kvcache import attention_with_kvcache
 from attnkit.functional.merge import merge
 from attnkit.functional.softmax import softmax_dropout
 from attnkit.functional.triangle import triangle_attention
-from attnkit.ops.attention import operators as _operators  # noqa: F401
+from attnkit.ops.linear import operators as _linear  # noqa: F401, so that an exported program finds them
 
 __version__ = "0.1.0"
 

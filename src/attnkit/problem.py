@@ -4,9 +4,10 @@ Layouts end here. Every tensor becomes a view shaped (*batch_shape, heads, rows,
 broadcasts. A packed batch of B sequences has `batch_shape` (B,), and its q is (1, H, total, D).
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -24,7 +25,10 @@ FILL = -1e9
 
 
 class Inputs(NamedTuple, Generic[T]):
-    """A call's tensors. The shapes are those of the views in a `Problem`."""
+    """A call's tensors. The shapes are those of the views in a `Problem`.
+
+    The operators take them in this order, and stored programs depend on it, so a new one goes last.
+    """
 
     q: T  # (..., H, Sq, D)
     k: T  # (..., Hk, Sk, D)
@@ -38,7 +42,7 @@ class Inputs(NamedTuple, Generic[T]):
     key_end: T | None = None
     cu_seqlens_q: T | None = None  # (B + 1,)
     cu_seqlens_k: T | None = None  # (B + 1,)
-    rng_state: T | None = None  # (2,)
+    rng_state: T | None = None  # (2,) int64; or on the host, the 16 bytes of a CUDA generator that would draw them
     q_descale: T | None = None  # broadcasts to (..., H, 1, 1); the next two to (..., Hk, 1, 1)
     k_descale: T | None = None
     v_descale: T | None = None
@@ -53,13 +57,13 @@ class Inputs(NamedTuple, Generic[T]):
     cache_batch_idx: T | None = None  # (B, 1, 1, 1). k and v then have a batch size of their own
 
 
-class Appendix(NamedTuple, Generic[T]):
+class NewKV(NamedTuple, Generic[T]):
     """What a call on a cache does first: it rotates q and the new keys, and appends those and the new values."""
 
-    new_k: T | None  # (B, Hk, new, D)
-    new_v: T | None  # (B, Hk, new, Dv)
-    rotary_cos: T | None  # (positions, pairs)
-    rotary_sin: T | None
+    new_k: T | None = None  # (B, Hk, new, D)
+    new_v: T | None = None  # (B, Hk, new, Dv)
+    rotary_cos: T | None = None  # (positions, pairs)
+    rotary_sin: T | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +72,8 @@ class Sparsity:
 
     block_q: int
     block_k: int
-    _tensors: tuple[torch.Tensor | None, ...]
-    """The fields of `Inputs` from `block_map` to `column_index`."""
+    _tensors: dict[str, torch.Tensor]
+    """Fields of `Inputs`."""
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -85,10 +89,10 @@ class Saved(NamedTuple, Generic[T]):
     """What a backward reads beside the inputs."""
 
     dout: T
-    dlse: T | None
     out: T
     lse: T
-    lse_rest: T | None
+    dlse: T | None = None
+    lse_rest: T | None = None
 
 
 class Gradients(NamedTuple, Generic[T]):
@@ -133,6 +137,35 @@ class Options(NamedTuple):
     num_splits: int | None = None
 
 
+# Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
+# leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
+PLAIN = frozenset({"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend"})
+RANGES = frozenset(
+    {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}
+    | {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"}
+)
+"""Each query sees one range of the keys."""
+BLOCKS = frozenset({"block_map", "by_query", "by_key", "block_q", "block_k"})
+LISTS = frozenset({"run_count", "run_offset", "column_count", "column_index", "block_q", "block_k"})
+PAGES = frozenset({"block_table", "cache_batch_idx"})
+FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
+DROPOUT = frozenset({"dropout_p", "rng_state"})
+UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
+"""A score that is not hidden is scale * q . k."""
+SHIFTED_SCORES = UNCHANGED_SCORES | {"alibi_slopes", "bias", "float_mask"}
+"""...plus something that does not depend on it, so that taking a constant from a row's products changes nothing."""
+
+
+class Faults(NamedTuple):
+    """What the kernels need to find the faults that the host cannot see. See `backends/common/faults.py`."""
+
+    note: View | None = None
+    verdicts: View | None = None
+    """(B + 1,): for each packed sequence and for the padding, the bits of 1.0 or of NaN."""
+    rotary_room: int | None = None
+    """The largest length of a cache for which the rotary tables are long enough."""
+
+
 @dataclass(frozen=True)
 class Problem:
     machine: Machine
@@ -141,6 +174,20 @@ class Problem:
     batch_shape: Shape
     shifts: View | None = None
     """What centring k has taken from each row's scores. Shaped like the LSE."""
+    faults: Faults = Faults()  # noqa: RUF009
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        """The inputs and options that differ from their defaults. The mask goes by its kind."""
+        names = {name for name, view in self.inputs._asdict().items() if view and name != "mask"}
+        names |= {name for name, value in self.options._asdict().items() if value != Options._field_defaults[name]}
+        if self.inputs.mask:
+            names.add("bool_mask" if self.inputs.mask.dtype == torch.bool else "float_mask")
+        return frozenset(names)
+
+    @property
+    def qkv(self) -> tuple[View, View, View]:
+        return self.inputs.q, self.inputs.k, self.inputs.v
 
     @property
     def packed(self) -> bool:
@@ -210,7 +257,7 @@ class Problem:
 
     @property
     def scale(self) -> float:
-        return self.dim**-0.5 if self.options.scale is None else self.options.scale
+        return int(self.dim) ** -0.5 if self.options.scale is None else self.options.scale
 
     @property
     def score_shape(self) -> Shape:
@@ -226,7 +273,7 @@ class Problem:
     @property
     def additive(self) -> bool:
         """Whether the caller's own numbers reach the scores, which may then be as low as the lowest float."""
-        return is_additive(self.inputs, self.options)
+        return is_additive(self.inputs._asdict(), self.options._asdict())
 
     def shape_like(self, like: View, last: int) -> Shape:
         """The caller's shape for a tensor with the batch, heads and rows of `like`, and `last` columns."""
@@ -243,14 +290,18 @@ class Problem:
         """A tensor in the caller's layout, as a back end sees it."""
         return by_head(view, self.options.layout)
 
-    def by_row(self, view: View) -> View:
+    def like_lse(self, view: View) -> View:
         """The same for a tensor shaped like the LSE."""
         return view.widen(len(self.batch_shape) + 3, trailing=1)
 
 
-def is_additive(inputs: Inputs[View] | Inputs[torch.Tensor], options: Options) -> bool:
-    mask = inputs.mask
-    return inputs.bias is not None or options.fill_masked or (mask is not None and mask.dtype != torch.bool)
+def is_additive(inputs: dict[str, Any], options: dict[str, Any]) -> bool:
+    mask = inputs.get("mask")
+    return (
+        inputs.get("bias") is not None
+        or bool(options.get("fill_masked"))
+        or (mask is not None and mask.dtype != torch.bool)
+    )
 
 
 def drop_rule(p: float) -> tuple[int, float]:

@@ -14,10 +14,10 @@ import tempfile
 import torch
 
 from attnkit.functional.arguments import parse
-from attnkit.ops.attention import planner
+from attnkit.ops.attention import planner, rules
 from attnkit.problem import E4M3
 from attnkit.runtime.machine import Machine
-from attnkit.runtime.view import signature
+from attnkit.runtime.plan_cache import plan_for
 from attnkit.sparse import Pattern
 
 MACHINES = {
@@ -72,25 +72,24 @@ CALLS = {
 }
 
 
-def training_plans(machine, backend, q, kv, **given):
-    inputs, options = parse(q, kv, kv, **given)
-    options = options._replace(backend=backend)
-    forward, problem, _ = planner.forward(options, signature(inputs), machine)
-    if options.fp8:
-        return [forward]
-    lse = empty(*problem.lse_shape, dtype=torch.float32)
-    saved = (q, None, q, lse, lse if problem.additive else None)
-    plans = [forward, planner.backward(options, signature((*inputs, *saved)), True, machine).plan]
-    if options.dropout_p and backend == "triton":
-        plans.append(planner.probabilities(options, signature(inputs), machine).plan)
+def training_plans(machine, backend, q, kv, v=None, **given):
+    tensors, settings = parse(q, kv, kv if v is None else v, given)
+    plans = [plan_for(planner.forward, tensors, settings := settings | {"backend": backend}, machine)]
+    if "fp8" in settings:
+        return plans
+    saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
+    saved = {name: x for name, x in saved.items() if x is not None} | {"dout": saved["out"]}
+    plans.append(plan_for(planner.backward, tensors | saved, settings | {"want_dbias": True}, machine))
+    if "dropout_p" in settings and backend == "triton":
+        plans.append(plan_for(planner.probabilities, tensors, settings, machine))
     return plans
 
 
 def decoding_plans(machine, dtype):
     q, pages, new, angles = empty(B, 1, 32, 128), empty(999, 16, 8, 128, dtype=dtype), empty(B, 1, 8, 128), empty(S, 64)
-    inputs, options = parse(q, q, q, key_range=(None, ints(B)))
-    tensors = (*inputs._replace(k=pages, v=pages, block_table=ints(B, 128)), new, new, angles, angles)
-    return [planner.kvcache(options._replace(appended=1), signature(tensors), True, machine).plan]
+    tensors = {"q": q, "k": pages, "v": pages, "key_end": ints(B), "block_table": ints(B, 128)}
+    tensors |= {"new_k": new, "new_v": new, "rotary_cos": angles, "rotary_sin": angles}
+    return [plan_for(planner.kvcache, tensors, {"interleaved": True}, machine)]
 
 
 def describe(launch):
@@ -98,16 +97,14 @@ def describe(launch):
 
     kernel = launch.compiled
     found = {"name": kernel.name, "shared": kernel.metadata.shared}
-    if launch.machine.kind == "cuda":
+    if launch.plan.machine.kind == "cuda":
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
             file.write(kernel.asm["cubin"])
             code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
-        declared = kernel.asm["ptx"].split(".entry")[1].split(")")[0].count(".param")
         found |= {
             "products": len(re.findall(r"[HQ]GMMA", code)),
             "waits": code.count("WARPGROUP.DEPBAR"),
-            "parameters": [declared, len(launch.parameters())],
-            "scratch": kernel.metadata.global_scratch_size,
+            "surprise": launch.surprise(),
         }
     return found
 

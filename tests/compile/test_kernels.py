@@ -34,7 +34,7 @@ def compiled(card, backend, *calls):
     for kernel in kernels:
         assert kernel["shared"] <= kernel["limit"], kernel
         if card.startswith("sm_"):  # What `CudaCall` relies on.
-            assert kernel["parameters"][0] == kernel["parameters"][1] and kernel["scratch"] == 0, kernel
+            assert kernel["surprise"] is None, kernel
     return kernels
 
 
@@ -73,3 +73,8 @@ def test_all_sizes_fall_into_a_few_tile_classes(backend, layout, forward):
 def test_the_disk_cache_does_not_depend_on_the_order_of_calls():
     (keys,) = printed_by("cache_keys.py")
     assert keys and [keys] == printed_by("cache_keys.py", "reverse")
+
+
+def test_a_few_plans_serve_all_sizes_as_their_own_plans_would():
+    (plans,) = printed_by("run_time_sizes.py")
+    assert plans and max(plans.values()) <= 16, plans

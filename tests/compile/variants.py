@@ -10,7 +10,8 @@ import sys
 
 from kernels import MACHINES, empty, ints, training_plans
 
-from attnkit.runtime.launch import Launch, _types
+from attnkit.runtime.compiler import specialisation
+from attnkit.runtime.launch import Launch
 
 
 def steps(backend, layout, batch, queries, keys):
@@ -28,9 +29,7 @@ def main(backend, layout):
         sizes = (int(2 ** draw.uniform(0, bits)) for bits in (6, 14, 14))
         for step in steps(backend, layout, *sizes):
             if isinstance(step, Launch):
-                facts = []
-                types = _types(step.arguments, (), facts)
-                variants.add((step.kernel.__name__, repr((types, facts, step.options))))
+                variants.add((step.kernel.__name__, repr((specialisation(step.arguments), step.options))))
     print(json.dumps(collections.Counter(name for name, _ in variants)))
 
 

@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,9 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.functional.arguments import parse
 from attnkit.ops.attention import validate
-from attnkit.problem import E4M3, Inputs
+from attnkit.problem import E4M3
 from attnkit.runtime.machine import Machine
-from attnkit.runtime.plan import Plan
-from attnkit.runtime.view import signature
+from attnkit.runtime.plan_cache import views_of
 from attnkit.sparse import Pattern
 
 pytest.importorskip("triton")
@@ -28,10 +28,10 @@ def ints(*shape):
 
 def call(dtype=torch.bfloat16, size=64, cache=None, **options):
     q = torch.zeros((128, 2, size) if "layout" in options else (1, 128, 2, size), dtype=dtype)
-    inputs, settled = parse(q, q, q, **options)
-    if cache is None:
-        return inputs, settled
-    return inputs._replace(key_end=ints(1), **cache), settled._replace(appended=0)
+    tensors, settings = parse(q, q, q, options)
+    return (
+        (tensors, settings) if cache is None else (tensors | cache | {"key_end": ints(1)}, settings | {"appended": 0})
+    )
 
 
 CALLS = {
@@ -53,14 +53,23 @@ CALLS = {
 }
 
 
-def takes(name, inputs, options):
-    views = Inputs._make(Plan(inputs.q.device, signature(inputs)).inputs)
-    try:
-        problem = validate.problem_of(Machine("cpu") if name == "cpu" else H100, options._replace(backend=name), views)
-    except TypeError:
-        return "no"
-    return "no" if dispatch.load(name).declines(problem) else "yes"
+def takes(name, tensors, settings):
+    """Past validation, which refuses fp64 on a GPU before any back end is asked."""
+    problem = validate.problem_of(Machine("cpu"), views_of(tensors), settings | {"backend": name})
+    problem = replace(problem, machine=Machine("cpu") if name == "cpu" else H100)
+    backend = dispatch.load(name)
+    return "yes" if problem.features <= backend.FEATURES and not backend.declines(problem) else "no"
 
 
 def test_the_table_is_true():
     assert TABLE == {row: [takes(name, *make()) for name in dispatch.BACKENDS] for row, make in CALLS.items()}
+
+
+@pytest.mark.parametrize("name", dispatch.BACKENDS)
+def test_a_back_end_declines_a_feature_that_it_does_not_know(name, monkeypatch):
+    tensors, settings = call(softcap=9.0)
+    problem = validate.problem_of(Machine("cpu"), views_of(tensors), settings | {"backend": name})
+    monkeypatch.setattr(dispatch, "unavailable", lambda *_: None)
+    monkeypatch.setattr(dispatch.load(name), "FEATURES", dispatch.load(name).FEATURES - {"softcap"})
+    with pytest.raises(ValueError, match="does not take softcap"):
+        dispatch.choose(problem)

@@ -16,42 +16,46 @@ tl = pytest.importorskip("triton.language")
 
 from attnkit.backends.common.schedule import (  # noqa: E402
     Schedule,
-    deal,
+    plane_and_rank,
     schedule_of,
 )
 
 
 @triton.jit
-def _deal_all(total, tiles, section, last, dealt):
-    tickets = tl.arange(0, 1024)
-    lanes, turns = deal(Schedule(total, 1, tiles, section, last, None), tl.minimum(tickets, total - 1))
-    tl.store(dealt + 2 * tickets, lanes)
-    tl.store(dealt + 2 * tickets + 1, turns)
+def _order_all(total, tiles, section, last, ordered):
+    indices = tl.arange(0, 1024)
+    planes, ranks = plane_and_rank(Schedule(total, 1, tiles, section, last, None), tl.minimum(indices, total - 1))
+    tl.store(ordered + 2 * indices, planes)
+    tl.store(ordered + 2 * indices + 1, ranks)
 
 
-def dealt(lanes, tiles, processors, *, causal, chained=False):
-    """(lane, turn) for each ticket."""
+def ordered(planes, tiles, processors, *, causal, chained=False):
+    """(plane, rank) for each tile index."""
     options = SimpleNamespace(left=None, right=0 if causal else None)
     problem = SimpleNamespace(packed=False, batch=1, options=options, machine=Machine("cuda", 90, processors))
-    schedule = schedule_of(problem, lanes, tiles, 1, chained=chained)
+    schedule = schedule_of(problem, planes, tiles, 1, chained=chained)
     found = torch.empty(1024, 2, dtype=torch.int32, device=BACKENDS[-1].device)
-    _deal_all[(1,)](schedule.total, tiles, schedule.section, schedule.last, found)
+    _order_all[(1,)](schedule.total, tiles, schedule.section, schedule.last, found)
     return list(map(tuple, found[: schedule.total].tolist()))
 
 
-def test_each_tile_is_dealt_once_and_after_those_that_it_may_wait_for():
+def test_each_tile_is_ordered_once_and_after_those_that_it_may_wait_for():
     rng = random.Random(0)
     for _ in range(60):
-        lanes, tiles, processors = rng.randint(2, 40), rng.randint(2, 25), rng.randint(1, 30)
-        order = dealt(lanes, tiles, processors, causal=rng.random() < 0.8, chained=rng.random() < 0.5)
-        by_lane = sorted(order, key=lambda pair: pair[0])
-        assert by_lane == [(lane, turn) for lane in range(lanes) for turn in range(tiles)], (lanes, tiles, processors)
+        planes, tiles, processors = rng.randint(2, 40), rng.randint(2, 25), rng.randint(1, 30)
+        order = ordered(planes, tiles, processors, causal=rng.random() < 0.8, chained=rng.random() < 0.5)
+        by_plane = sorted(order, key=lambda pair: pair[0])
+        assert by_plane == [(plane, rank) for plane in range(planes) for rank in range(tiles)], (
+            planes,
+            tiles,
+            processors,
+        )
 
 
-def test_lanes_go_one_at_a_time_until_a_last_section_that_starts_with_its_long_tiles():
-    alone = [(lane, turn) for lane in range(4) for turn in range(2)]
-    assert dealt(7, 2, 2, causal=True) == [*alone, (4, 0), (5, 0), (6, 0), (4, 1), (5, 1), (6, 1)]
-    assert dealt(4, 2, 1, causal=False) == alone
+def test_planes_go_one_at_a_time_until_a_last_section_that_starts_with_its_long_tiles():
+    alone = [(plane, rank) for plane in range(4) for rank in range(2)]
+    assert ordered(7, 2, 2, causal=True) == [*alone, (4, 0), (5, 0), (6, 0), (4, 1), (5, 1), (6, 1)]
+    assert ordered(4, 2, 1, causal=False) == alone
 
 
 @pytest.mark.gpu

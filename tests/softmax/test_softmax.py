@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import attnkit
 from attnkit import softmax_dropout
 from attnkit.compat import unicore
-from attnkit.functional.attention import draw_rng_state
+from attnkit.ops.rng import draw_rng_state
 from attnkit.ops.softmax import cpu
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

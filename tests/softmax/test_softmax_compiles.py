@@ -12,7 +12,7 @@ import torch
 
 from attnkit.ops.softmax import planner
 from attnkit.runtime.machine import Machine
-from attnkit.runtime.view import signature
+from attnkit.runtime.plan_cache import plan_for
 
 triton = pytest.importorskip("triton")
 
@@ -28,10 +28,13 @@ def kernels(machine, shape, p):
         torch.empty(*rows, keys, dtype=torch.bfloat16, device="meta")
         for rows in ((batch, heads, queries), (batch, 1, 1), (heads, queries))
     )
-    state = torch.empty(2, dtype=torch.int64, device="meta") if p else None
-    plans = [planner.forward(p, None, signature((x, mask, bias, state, None)), machine)]
+    tensors = {"x": x, "mask": mask, "bias": bias}
     if p:
-        plans.append(planner.backward(p, None, signature((x, mask, bias, state, x)), (bias.shape, x.dtype), machine))
+        tensors["rng_state"] = torch.empty(2, dtype=torch.int64, device="meta")
+    plans = [plan_for(planner.forward, tensors, {"p": p}, machine)]
+    if p:
+        settings = {"p": p, "dbias_shape": tuple(bias.shape), "dbias_dtype": x.dtype}
+        plans.append(plan_for(planner.backward, tensors | {"dout": x}, settings, machine))
     return [step.compiled for plan in plans for step in plan.steps if isinstance(step, Launch)]
 
 

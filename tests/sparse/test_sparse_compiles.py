@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attnkit.runtime.machine import Machine
-from attnkit.runtime.view import signature
+from attnkit.runtime.plan_cache import plan_for
 
 pytest.importorskip("triton")
 
@@ -25,19 +25,33 @@ def kernels(machine, batch, length, heads, dtype):
 
     x, lines = blank(batch, length, heads, 128, dtype=dtype).transpose(1, 2), blank(batch, heads, 9, dtype=torch.int64)
     summary = [blank(batch, heads, -(-length // 1024), rows, 128) for rows in (128, 1)]
+    tensors = dict.fromkeys(("x", "q", "k", "v", "base", "dout"), x) | {"columns": lines, "distances": lines}
+    tensors |= dict(zip(("products", "totals", "dproducts", "dtotals"), summary * 2, strict=True)) | {
+        "bias": blank(128)
+    }
+    settings = {
+        "count": 3,
+        "causal": True,
+        "block_q": 128,
+        "block_k": 64,
+        "block": 64,
+        "queries": length,
+        "keys": length,
+    }
+    settings |= {"feature_map": "softmax", "chunk": 1024, "dtype": torch.float32, "eps": 1e-5}
+    planners = (
+        selectors.best_blocks,
+        selectors.pool,
+        selectors.list_lines,
+        linear.summarise,
+        linear.summarise_backward,
+    )
     plans = [
-        build(*settings, signature(tensors), machine)
-        for build, settings, tensors in (
-            (selectors.best_blocks, (3, True, 128, 64), (x, x)),
-            (selectors.pool, (64,), (x,)),
-            (selectors.weigh_lines, (), (x[:, :, -64:], x, blank(batch, heads, 64))),
-            (selectors.list_lines, (length, length), (lines, lines)),
-            (linear.summarise, ("softmax", 1024, torch.float32), (x, x)),
-            (linear.summarise_backward, ("softmax", 1024), (x, x, *summary)),
-            (linear.consult, ("softmax", 1024, 1e-5), (x, *summary, x, blank(128))),
-            (linear.consult_backward, ("softmax", 1024, 1e-5), (x, *summary, x)),
-        )
+        plan_for(build, tensors, settings, machine) for build in (*planners, linear.consult, linear.consult_backward)
     ]
+    plans.append(
+        plan_for(selectors.weigh_lines, {"q": x[:, :, -64:], "k": x, "lse": blank(batch, heads, 64)}, {}, machine)
+    )
     return [step.compiled for plan in plans for step in plan.steps if isinstance(step, Launch)]
 
 

@@ -1,16 +1,15 @@
 """Guard bands round every buffer that a plan allocates, and poison in those that it leaves uninitialised."""
 
-import sys
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 
-from attnkit.runtime.plan import CACHED_PLANS, Plan, cached
+from attnkit.runtime import plan_cache
+from attnkit.runtime.plan import Plan
 
 BAND = 2**16  # bytes
 POISON = 0xFF  # NaN in every floating type, and -1 in the integers
-_CACHE = type(cached(print))
 
 
 class Guards:
@@ -37,26 +36,18 @@ class Guards:
         assert not places, f"something wrote {'; '.join(places)}, in {label}"
 
 
-def _forget_plans():
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("attnkit") else ():
-            if isinstance(value, _CACHE) and value.cache_info().maxsize == CACHED_PLANS:
-                value.cache_clear()
-
-
 @contextmanager
 def guarded_plans():
-    guards, provide = Guards(), Plan.provide
-
-    def provide_guarded(plan, make, *description):
-        return provide(plan, lambda: guards.around(make()), *description)
+    guards, empty = Guards(), Plan.empty
 
     def empty_guarded(plan, shape, dtype):
-        return provide(plan, lambda: guards.like(torch.empty(shape, dtype=dtype, device=plan.device)), shape, dtype)
+        view = empty(plan, shape, dtype)
+        plan.add(lambda slots, _: slots.append(guards.like(slots.pop())))
+        return view
 
-    _forget_plans()
+    plan_cache.clear()
     try:
-        with mock.patch.multiple(Plan, provide=provide_guarded, empty=empty_guarded):
+        with mock.patch.object(Plan, "empty", empty_guarded):
             yield guards
     finally:
-        _forget_plans()
+        plan_cache.clear()

@@ -33,7 +33,8 @@ def test_a_card_without_a_table_gets_the_general_one():
 @pytest.mark.parametrize("kernel", ["forward", "dq", "dkdv"])
 def test_trials_that_outgrow_the_card_are_left_out(kernel):
     q = torch.empty(4, 4096, 16, 128, dtype=torch.bfloat16, device="meta")
-    fits = {trial.tiles: tune.plan_of(trial, ADA, q, q, q) is not None for trial in tune.trials(kernel, 128)}
+    tensors = dict.fromkeys(("q", "k", "v", "out", "dout"), q) | {"lse": q.new_empty(4, 16, 4096, dtype=torch.float32)}
+    fits = {trial.tiles: tune.plan_of(trial, ADA, tensors) is not None for trial in tune.trials(kernel, 128)}
     assert fits[tuning.Tiles(64, 32, 4, 2)]
     assert not any(fit for tiles, fit in fits.items() if tiles.streamed == 128)
     assert not all(fits.values())

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import dispatch
-from attnkit.functional import call_cache as shortcut
-from attnkit.functional.arguments import AttentionOptions, flag, parse, probability, require_tensors
-from attnkit.ops.attention import autograd as ops
-from attnkit.ops.attention import planner
-from attnkit.problem import E4M3, Inputs, Options, Saved
-from attnkit.runtime.plan import Plan
-from attnkit.runtime.view import signature
+from attnkit.functional.arguments import AttentionOptions, parse
+from attnkit.ops.attention import operators, validate
+from attnkit.ops.checks import flag, require_tensors
+from attnkit.ops.rng import draw_rng_state, reserve_rng_state  # noqa: F401
+from attnkit.problem import E4M3, is_additive
+from attnkit.runtime import plan_cache
+from attnkit.runtime.machine import machine_of
+from attnkit.runtime.plan_cache import Settings, Tensors
+
+COARSE = 2**20
+"""From here on an fp32 LSE is rounded by more than 6%, and has begun to lose the log of its row's sum."""
 
 
 class AttentionGradients(NamedTuple):
@@ -66,16 +70,11 @@ def attention(
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
     """
     return_lse = flag(return_lse, "return_lse")
-    if "dropout_p" in options and probability(options["dropout_p"], "dropout_p") and options.get("rng_state") is None:
-        require_tensors(q=q)
-        options["rng_state"] = draw_rng_state(q.device)
-    results = shortcut.run(prepare, q, k, v, options) or ops.attention(*parse(q, k, v, **options))  # type: ignore[arg-type]
+    tensors, settings = parse(q, k, v, options)
+    if settings.get("dropout_p") and "rng_state" not in tensors:
+        tensors["rng_state"] = reserve_rng_state(q)
+    results = operators.forward(tensors, settings)
     return (results[0], results[1]) if return_lse else results[0]
-
-
-def prepare(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> tuple[Plan, Inputs[Tensor]]:
-    inputs, settled = parse(q, k, v, **options)
-    return planner.forward(settled, signature(inputs)).plan, inputs
 
 
 def attention_backward(
@@ -94,31 +93,56 @@ def attention_backward(
     `out` and `lse` may be merged over more keys than `k` holds: the result is then these keys' share. It is
     computed from q, k and v as they are, whatever the `precision` that `out` and `lse` came from.
     """
-    require_tensors(dout=dout, out=out, lse=lse, **({} if dlse is None else {"dlse": dlse}))
-    inputs, settled = parse(q, k, v, **options)
-    _require_rng_state(inputs, settled)
+    saved = {"dout": dout, "out": out, "lse": lse, **({} if dlse is None else {"dlse": dlse})}
+    require_tensors(**saved)
+    tensors, settings = parse(q, k, v, options)
+    _require_rng_state(tensors, settings)
     if q.dtype == E4M3:
         raise TypeError(f"q has dtype {E4M3}, for which attention has no backward")
-    settled = settled._replace(fp8=False)
     with torch.no_grad():
-        return AttentionGradients(*ops.backward(inputs, Saved(dout, dlse, out, lse, None), settled, True, True))
+        if is_additive(tensors, settings):
+            saved["lse_rest"] = _lost_digits(tensors, settings, saved)
+        found = operators.gradients(tensors | saved, settings | {"fp8": False}, ("bias", "sinks"))
+    return AttentionGradients(*(found.get(name) for name in ("q", "k", "v", "bias", "sinks", "delta")))  # type: ignore[arg-type]
+
+
+def _lost_digits(tensors: Tensors, settings: Settings, saved: Tensors) -> Tensor:
+    """What rounding took from the LSE, which under a large finite mask is the whole log of a row's sum.
+
+    Another forward finds it for the rows that have no other keys. For the others it is gone, so where it matters and
+    the row has a gradient, that is NaN.
+    """
+    out, lse, rest = operators.forward(tensors, settings)
+    for name, like in (("out", out), ("dout", out), ("lse", lse)):
+        if saved[name].shape != like.shape or saved[name].device != like.device:
+            return rest  # The backward says what is wrong.
+
+    def by_row(x: Tensor) -> Tensor:
+        return x if settings.get("layout") == "bhsd" else x.mT
+
+    error, size = (by_row(x.abs().amax(-1)) for x in (saved["out"] - out, out))
+    is_whole = (saved["lse"] == lse) & (error <= 2**-6 * size)
+    is_lost = (lse.abs() > COARSE) & (lse - saved["lse"] > -16) & by_row(saved["dout"].any(-1))
+    return rest.where(is_whole, torch.zeros_like(rest).masked_fill(is_lost, torch.nan))
 
 
 def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
     """The probabilities (..., H, Sq, Sk), for inspection: negative where dropout removes them, and with no gradient."""
-    inputs, settled = parse(q, k, k, True, **options)
-    inputs = inputs._replace(v_descale=None)
-    _require_rng_state(inputs, settled)
-    probs = ops.probabilities(inputs, settled._replace(out_dtype=None))
-    return probs.to(settled.out_dtype or probs.dtype)
+    tensors, settings = parse(q, k, k, options, shaped=True)
+    _require_rng_state(tensors, settings)
+    tensors.pop("v_descale", None)
+    dtype = settings.pop("out_dtype", None)
+    with torch.no_grad():
+        (probs,) = operators.probabilities(tensors, settings)
+    return probs.to(dtype or probs.dtype)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionOptions]) -> str:
     """The back end and tiles that `attention` would use, and why the others decline. Nothing is run."""
-    inputs, settled = parse(q, k, v, **options)
-    if settled.dropout_p and inputs.rng_state is None:
-        inputs = inputs._replace(rng_state=q.new_empty(2, dtype=torch.int64))
-    _, problem, backend = planner.forward(settled, signature(inputs))
+    tensors, settings = parse(q, k, v, options)
+    views = plan_cache.views_of(tensors)
+    problem = validate.problem_of(machine_of(q.device), views, operators.with_global_settings(q, settings))
+    backend = dispatch.choose(problem)
     lines = [
         f"backend: {backend}",
         "no scores to compute" if problem.empty else dispatch.load(backend).describe(problem),
@@ -129,13 +153,6 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **opti
     return "\n".join(lines)
 
 
-def draw_rng_state(device: torch.device) -> Tensor:
-    """A fresh (seed, offset). Drawn on the device, so each replay of a CUDA graph draws its own."""
-    return torch.randint(2**63 - 1, (2,), dtype=torch.int64, device=device)
-
-
-def _require_rng_state(inputs: Inputs[Tensor], options: Options) -> None:
-    if options.dropout_p and inputs.rng_state is None:
-        raise ValueError(
-            f"rng_state is None; with dropout_p {options.dropout_p}, expected the one the forward was given"
-        )
+def _require_rng_state(tensors: Tensors, settings: Settings) -> None:
+    if (p := settings.get("dropout_p")) and "rng_state" not in tensors:
+        raise ValueError(f"rng_state is None; with dropout_p {p}, expected the one the forward was given")

@@ -2,26 +2,12 @@
 
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
-from attnkit.functional import call_cache as shortcut
-from attnkit.functional.arguments import (
-    AttentionOptions,
-    Descale,
-    Window,
-    autocast,
-    flag,
-    integer,
-    parse,
-    refuse_gradients,
-    require_tensors,
-)
-from attnkit.ops.attention import autograd as ops
-from attnkit.ops.attention import planner
-from attnkit.problem import Appendix, Inputs, Options
-from attnkit.runtime.plan import Plan
-from attnkit.runtime.view import signature
+from attnkit.functional.arguments import AttentionOptions, Descale, Window, autocast, parse
+from attnkit.ops.attention import operators
+from attnkit.ops.checks import flag, integer, refuse_gradients, tensor
+from attnkit.runtime.plan_cache import Settings, Tensors
 
 MAX_SPLITS = 1024
 
@@ -69,13 +55,7 @@ def attention_with_kvcache(
     The other arguments are `attention`'s.
     """
     return_lse = flag(return_lse, "return_lse")
-    if not isinstance(cache_seqlens, Tensor):
-        require_tensors(q=q)
-        cache_seqlens = q.new_full((), integer(cache_seqlens, "cache_seqlens"), dtype=torch.int64)
     options = {
-        "new": (k, v, rotary_cos, rotary_sin, rotary_interleaved),
-        "where": (block_table, cache_batch_idx, num_splits),
-        "key_range": (cache_leftpad, cache_seqlens),
         "scale": scale,
         "causal": causal,
         "window": window,
@@ -84,40 +64,32 @@ def attention_with_kvcache(
         "sinks": sinks,
         "descale": descale,
     }
-    results = shortcut.run(_prepare, q, k_cache, v_cache, options) or ops.kvcache(
-        *_parse(q, k_cache, v_cache, **options)
-    )
-    return (results[0], results[1]) if return_lse else results[0]
-
-
-def _parse(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, *, new: Any, where: Any, **options: Any
-) -> tuple[Inputs[Tensor], Appendix[Tensor], Options, bool]:
-    require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    tensors, settings = _over_cache(q, k_cache, v_cache, block_table, num_splits, options)
     if q.ndim != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, Sq, H, D)")
-    (k, v, cos, sin, interleaved), (table, rows, splits) = new, where
-    appendix = _appendix(k, v, cos, sin)
-    if rows is not None:
-        require_tensors(cache_batch_idx=rows)
-        if table is not None:
+    if k is not None or v is not None:
+        tensors["new_k"], tensors["new_v"] = tensor(k, "k"), tensor(v, "v")
+        if tensors["q"] is not q:
+            tensors["new_k"], tensors["new_v"] = autocast(tensors["new_k"]), autocast(tensors["new_v"])
+    if rotary_cos is not None or rotary_sin is not None:
+        tensors["rotary_cos"], tensors["rotary_sin"] = (
+            tensor(rotary_cos, "rotary_cos"),
+            tensor(rotary_sin, "rotary_sin"),
+        )
+    settings["interleaved"] = flag(rotary_interleaved, "rotary_interleaved")
+    if cache_batch_idx is not None:
+        if block_table is not None:
             raise ValueError("cache_batch_idx is given with block_table; expected one of them")
-    inputs, settled = parse(q, q, q, **options)
-    if inputs.q is not q and k is not None:
-        appendix = appendix._replace(new_k=autocast(k), new_v=autocast(v))
-    refuse_gradients("attention_with_kvcache", (q, k_cache, v_cache, k, v, inputs.sinks))
-    settled = settled._replace(appended=0 if k is None else k.shape[1], num_splits=_splits(splits))
-    return (
-        _with_cache(inputs, k_cache, v_cache, table, rows),
-        appendix,
-        settled,
-        flag(interleaved, "rotary_interleaved"),
-    )
-
-
-def _prepare(*tensors: Tensor, **options: Any) -> tuple[Plan, tuple[Tensor | None, ...]]:
-    inputs, appendix, settled, interleaved = _parse(*tensors, **options)
-    return planner.kvcache(settled, signature((*inputs, *appendix)), interleaved).plan, (*inputs, *appendix)
+        tensors["cache_batch_idx"] = tensor(cache_batch_idx, "cache_batch_idx")
+    if cache_leftpad is not None:
+        tensors["key_start"] = tensor(cache_leftpad, "cache_leftpad")
+    if isinstance(cache_seqlens, Tensor):
+        tensors["key_end"] = tensor(cache_seqlens, "cache_seqlens")
+    else:
+        settings["cache_length"] = integer(cache_seqlens, "cache_seqlens")
+    refuse_gradients("attention_with_kvcache", tensors.values())
+    out, lse = operators.kvcache(tensors, settings)
+    return (out, lse) if return_lse else out
 
 
 def attend_paged(
@@ -130,46 +102,39 @@ def attend_paged(
     **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]:
     """`attention` over pages, in any layout of q, for the drop-ins. `key_range` may give a start."""
-    require_tensors(k=k_pages, v=v_pages)
     options["key_range"] = ((options.get("key_range") or (None,))[0], key_lengths)
-    inputs, settled = parse(q, q, q, **options)
-    inputs = _with_cache(inputs._replace(cu_seqlens_k=None), k_pages, v_pages, block_table, None)
-    if settled.dropout_p or settled.fp8 or settled.block_q:
+    tensors, settings = _over_cache(q, k_pages, v_pages, block_table, num_splits, options)
+    tensors.pop("cu_seqlens_k", None)
+    if settings.get("dropout_p") or "fp8" in settings or "block_q" in settings:
         raise ValueError("block_table is given with dropout_p, precision or sparsity; pages take none of them")
-    refuse_gradients("attention with a block_table", inputs[:5])
-    return ops.attention(inputs, settled._replace(appended=0, num_splits=_splits(num_splits)))
+    refuse_gradients("attention with a block_table", tensors.values())
+    out, lse, _ = operators.forward(tensors, settings)
+    return out, lse
 
 
 def attend_split(
     q: Tensor, k: Tensor, v: Tensor, num_splits: int, **options: Unpack[AttentionOptions]
 ) -> tuple[Tensor, Tensor]:
     """`attention` with a given number of KV splits, for the drop-ins."""
-    inputs, settled = parse(q, k, v, **options)
-    return ops.attention(inputs, settled._replace(num_splits=_splits(num_splits)))
+    tensors, settings = parse(q, k, v, options)
+    out, lse, _ = operators.forward(tensors, settings | {"num_splits": _splits(num_splits)})
+    return out, lse
 
 
-def _splits(count: Any) -> int | None:
-    if count is not None and not 1 <= (count := integer(count, "num_splits")) <= MAX_SPLITS:
+def _splits(count: Any) -> int:
+    if not 1 <= (count := integer(count, "num_splits")) <= MAX_SPLITS:
         raise ValueError(f"num_splits is {count}; expected 1 to {MAX_SPLITS}, or None to have it chosen")
     return count
 
 
-def _with_cache(
-    inputs: Inputs[Tensor], k: Tensor, v: Tensor, table: Tensor | None, rows: Tensor | None
-) -> Inputs[Tensor]:
+def _over_cache(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, num_splits: int | None, options: Any
+) -> tuple[Tensors, Settings]:
     """The caches go round `parse`, whose autocast would copy them."""
+    tensors, settings = parse(q, q, q, options)
+    tensors["k"], tensors["v"], settings["appended"] = tensor(k, "k_cache"), tensor(v, "v_cache"), 0
     if table is not None:
-        require_tensors(block_table=table)
-    return inputs._replace(k=k, v=v, block_table=table, cache_batch_idx=rows)
-
-
-def _appendix(k: Any, v: Any, cos: Any, sin: Any) -> Appendix[Tensor]:
-    if k is not None or v is not None:
-        require_tensors(k=k, v=v)
-        if k.ndim != 4:
-            raise ValueError(f"k has shape {tuple(k.shape)}; expected (B, new, Hk, D)")
-    if cos is not None or sin is not None:
-        require_tensors(rotary_cos=cos, rotary_sin=sin)
-        if k is None or k.shape[1] == 0:
-            raise ValueError("rotary_cos is given without new keys; expected k and v")
-    return Appendix(k, v, cos, sin)
+        tensors["block_table"] = tensor(table, "block_table")
+    if num_splits is not None:
+        settings["num_splits"] = _splits(num_splits)
+    return tensors, settings

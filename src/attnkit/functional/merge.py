@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnkit.ops.attention.validate import FLOATS
+from attnkit.ops.checks import FLOATS
 
 
 def merge(

@@ -1,12 +1,12 @@
 """Softmax with a mask, a bias and dropout, fused. docs/softmax.md has the details."""
 
-import torch
 from torch import Tensor
 
 from attnkit.backends import dispatch
-from attnkit.functional.arguments import flag, probability, require_tensors
-from attnkit.functional.attention import draw_rng_state
-from attnkit.ops.softmax import operators as ops
+from attnkit.functional.arguments import constant
+from attnkit.ops.checks import flag, probability, tensor
+from attnkit.ops.rng import draw_rng_state
+from attnkit.ops.softmax import operators
 
 
 def softmax_dropout(
@@ -21,14 +21,11 @@ def softmax_dropout(
         bias: Broadcasts to x, independently of the mask, and is added. Its gradient has its own shape.
         training: False turns dropout off.
     """
-    require_tensors(x=x)
-    if bias is not None:
-        require_tensors(bias=bias)
+    tensors, p = {"x": tensor(x, "x")}, probability(p, "p")
     if mask is not None:
-        require_tensors(mask=mask)
-        if mask.requires_grad and torch.is_grad_enabled():
-            raise ValueError("mask requires a gradient, and gets none; detach it, or pass the term as bias")
-    p = probability(p, "p")
-    if not flag(training, "training"):
-        p = 0.0
-    return ops.softmax_dropout(x, mask, bias, draw_rng_state(x.device) if p > 0 else None, p, dispatch.forced)
+        tensors["mask"] = constant(mask, "mask")
+    if bias is not None:
+        tensors["bias"] = tensor(bias, "bias")
+    if flag(training, "training") and p > 0:
+        tensors["rng_state"] = draw_rng_state(x.device)
+    return operators.forward(tensors, {"p": p if training else 0.0, "backend": dispatch.forced()})[0]

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import parse, require_tensors
-from attnkit.ops.attention import autograd as ops
+from attnkit.functional.arguments import parse
+from attnkit.ops.attention import operators
+from attnkit.ops.checks import require_tensors
 
 
 def triangle_attention(
@@ -20,9 +21,9 @@ def triangle_attention(
         scale: D ** -0.5 by default.
     """
     require_tensors(bias=bias)
-    inputs, options = parse(q, k, v, layout="bhsd", scale=scale, mask=mask, bias=bias)
+    tensors, settings = parse(q, k, v, {"layout": "bhsd", "scale": scale, "mask": mask, "bias": bias})
     if q.ndim < 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, N, H, S, D) or (N, H, S, D)")
     if mask is not None:
-        inputs, options = inputs._replace(mask=mask.to(torch.bool)), options._replace(fill_masked=True)
-    return ops.attention(inputs, options)[0]
+        tensors["mask"], settings["fill_masked"] = mask.to(torch.bool), True
+    return operators.forward(tensors, settings)[0]

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.ops.linear import cpu
-from attnkit.ops.linear import operators as ops
+from attnkit.backends import dispatch
+from attnkit.ops.linear import cpu, operators
 from attnkit.ops.selection.cpu import block_total
-from attnkit.ops.selection.operators import uses_triton
 from attnkit.sparse.pattern import Pattern
 
 EPS = 1e-5
@@ -39,8 +38,12 @@ def add_linear_branch(
     batch, heads, queries, dim = q.shape
     key_heads = k.shape[1]
     group, wide = heads // max(key_heads, 1), torch.promote_types(q.dtype, torch.float32)
-    fused = uses_triton(q) and dim <= LARGEST_FUSED and q.dtype != wide
-    passes: Any = ops if fused else cpu
+    fused = (
+        (q.is_cuda if dispatch.forced() is None else dispatch.forced() != "cpu")
+        and dim <= LARGEST_FUSED
+        and q.dtype != wide
+    )
+    passes: Any = operators if fused else cpu
     if skipped is None:
         chunk_q, chunk_k, eps = *((CHUNK, CHUNK) if fused else (max(queries, 1), max(k.shape[2], 1))), EPS
         products, totals = (x.sum(2, keepdim=True) for x in passes.summarise(k, v, feature_map, chunk_k, wide))
@@ -49,11 +52,11 @@ def add_linear_branch(
             products, totals = products.repeat_interleave(group, 1), totals.repeat_interleave(group, 1)
         products, totals = (x.expand(batch, heads, block_total(queries, chunk_q), -1, -1) for x in (products, totals))
     else:
-        assert skipped.block_map is not None
+        assert "block_map" in skipped._tensors
         chunk_q, eps = skipped.block_q, 0.0
         # A summary for each block outweighs k itself, so bf16 inputs keep them in bf16. fp16 lacks the range.
         dtype = q.dtype if fused and q.dtype == torch.bfloat16 else wide
-        rest = (~skipped.block_map).unflatten(1, (key_heads, group)).flatten(2, 3)
+        rest = (~skipped._tensors["block_map"]).unflatten(1, (key_heads, group)).flatten(2, 3)
         products, totals = (
             (rest.to(x.dtype) @ x.flatten(3)).view(batch, heads, block_total(queries, chunk_q), *x.shape[3:])
             for x in passes.summarise(k, v, feature_map, skipped.block_k, dtype)

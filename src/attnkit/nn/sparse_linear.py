@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import flag, integer, require_tensors
 from attnkit.functional.attention import attention
 from attnkit.nn.linear_branch import add_linear_branch
 from attnkit.ops.attention.validate import MAX_HEAD_SIZE
+from attnkit.ops.checks import flag, integer, require_tensors
 from attnkit.sparse import selectors
 from attnkit.sparse.sla import checked_feature_map, in_compute_dtype, share_kept
 

@@ -4,8 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from attnkit.functional.arguments import AttentionOptions, flag, parse, require_tensors
-from attnkit.functional.attention import attention, draw_rng_state, explain
+from attnkit.functional.arguments import AttentionOptions, parse
+from attnkit.functional.attention import attention, explain
+from attnkit.ops.checks import flag, require_tensors
+from attnkit.ops.rng import draw_rng_state
+from attnkit.ops.sharding import state_of_part
 from attnkit.parallel.shards import check_shard
 from attnkit.problem import Inputs, Options
 
@@ -31,7 +34,8 @@ def check_call(
     for name, x in options.items():
         if name not in _OPTIONS and x is not None:
             raise TypeError(f"{name} is not an option of attention across ranks")
-    inputs, settled = parse(q, k, v, **options)
+    tensors, settings = parse(q, k, v, options)
+    inputs, settled = Inputs(**tensors), Options(**settings)
     tokens, heads = axes(settled.layout)
 
     def whole(x: Tensor, name: str) -> Tensor:
@@ -55,6 +59,4 @@ def check_call(
 
 
 def rng_state_of_part(rng_state: Tensor | None, part: int) -> Tensor | None:
-    """Dropout counts heads, rows and columns from 0 in each call, so parts with one state would repeat one mask."""
-    # An odd factor keeps parts distinct, and a large one keeps them off the states of neighbouring seeds.
-    return None if rng_state is None else rng_state ^ (part * 0x9E3779B97F4A7C15 % 2**63)
+    return None if rng_state is None else state_of_part(rng_state, part)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from attnkit import attention, attention_backward, merge, use_backend
-from attnkit.functional.arguments import AttentionOptions
+from attnkit import merge, use_backend
+from attnkit.functional.arguments import AttentionOptions, parse
+from attnkit.ops.attention import operators
 from attnkit.parallel.blocks import Block, Schedule, block_options, schedule
 from attnkit.parallel.calls import axes, check_call
 from attnkit.parallel.groups import Group, process_group, together
 from attnkit.parallel.transfers import Arrival, shift
-from attnkit.problem import Inputs, Options
+from attnkit.problem import Inputs, Options, Outputs, Saved, is_additive
 
 
 @overload
@@ -77,8 +78,8 @@ def ring_attention(
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ProcessGroup, steps: Schedule, options: Options, *inputs: Any) -> tuple[Tensor, ...]:
-        out, lse = _forward(group, steps, options, Inputs._make(inputs))
-        ctx.save_for_backward(*inputs, out, lse)
+        out, lse, lse_rest = _forward(group, steps, options, Inputs._make(inputs))
+        ctx.save_for_backward(*inputs, out, lse, lse_rest)
         ctx.set_materialize_grads(False)
         ctx.call = group, steps, options
         return out, lse
@@ -87,13 +88,14 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("ring_attention does not offer a double backward, which create_graph asks for")
-        *inputs, out, lse = ctx.saved_tensors
+        *inputs, out, lse, lse_rest = ctx.saved_tensors
         group, steps, options = ctx.call
         dout = torch.zeros_like(out) if dout is None else dout
         # The settings that held in the forward, and not those around the call to backward.
         backend = use_backend(options.backend) if options.backend else contextlib.nullcontext()
         with backend, torch.autocast(out.device.type, enabled=False):
-            return None, None, None, *_backward(group, steps, options, Inputs._make(inputs), out, lse, dout, dlse)
+            saved = Saved(dout=dout, out=out, lse=lse, dlse=dlse, lse_rest=lse_rest)
+            return None, None, None, *_backward(group, steps, options, Inputs._make(inputs), saved)
 
 
 def _circulate(
@@ -107,31 +109,36 @@ def _circulate(
     yield steps[-1], k, v
 
 
-def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor]) -> tuple[Tensor, Tensor]:
+def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor]) -> Outputs[Tensor]:
     q, dim, exact = inputs.q, axes(options.layout)[0], torch.promote_types(inputs.q.dtype, torch.float32)
-    parts: dict[int, list[tuple[Tensor, Tensor]]] = {}  # for each chunk of queries, in the shard's order
+    additive = is_additive(inputs._asdict(), options._asdict())
+    parts: dict[int, Outputs[Tensor]] = {}  # for each chunk of queries, in the shard's order
     for blocks, k, v in _circulate(group, steps, inputs.k, inputs.v):
         for block in blocks:
             rows, columns = block
-            keywords = block_options(inputs, options, group.size(), block)
-            operands = rows.of(q, dim), columns.of(k, dim), columns.of(v, dim)
-            parts.setdefault(rows.slot, []).append(attention(*operands, **keywords, out_dtype=exact, return_lse=True))
-        for found in parts.values():
-            if len(found) > 1:
-                found[:] = [merge(*zip(*found, strict=True), layout=options.layout)]
-    outs, lses = zip(*(found[0] for found in parts.values()), strict=True)
-    return torch.cat([out.to(options.out_dtype or q.dtype) for out in outs], dim), torch.cat(lses, -1)
+            keywords = block_options(inputs, options, group.size(), block) | {"out_dtype": exact}
+            out, lse, rest = operators.forward(
+                *parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
+            )
+            part = Outputs(out, lse, rest if additive else None)
+            parts[rows.slot] = _merged(parts[rows.slot], part, options.layout) if rows.slot in parts else part
+    outs, lses, rests = zip(*parts.values(), strict=True)
+    out = torch.cat([out.to(options.out_dtype or q.dtype) for out in outs], dim)
+    return Outputs(out, torch.cat(lses, -1), torch.cat(rests, -1) if additive else None)
+
+
+def _merged(a: Outputs[Tensor], b: Outputs[Tensor], layout: str) -> Outputs[Tensor]:
+    """Under a large finite mask, a part's weight is all in its `lse_rest`. So the LSEs' common part is taken off."""
+    if a.lse_rest is None or b.lse_rest is None:
+        return Outputs(*merge((a.out, b.out), (a.lse, b.lse), layout=layout), None)
+    common = torch.maximum(a.lse, b.lse).nan_to_num(torch.nan, neginf=0)
+    out, small = merge((a.out, b.out), (a.lse - common + a.lse_rest, b.lse - common + b.lse_rest), layout=layout)
+    lse = common + small
+    return Outputs(out, lse, (common - lse + small).masked_fill_(lse.isneginf(), 0))
 
 
 def _backward(
-    group: ProcessGroup,
-    steps: Schedule,
-    options: Options,
-    inputs: Inputs[Tensor],
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None,
+    group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor], saved: Saved[Tensor]
 ) -> Inputs[Tensor]:
     """The sums of dk and dv follow their keys one step behind, so they too travel during a computation."""
 
@@ -146,25 +153,25 @@ def _backward(
         dk, dv = zeros(k), zeros(v)
         for block in blocks:
             rows, columns = block
-            share = attention_backward(
-                *(rows.of(dout, dim), rows.of(q, dim), columns.of(k, dim), columns.of(v, dim)),
-                *(rows.of(out, dim), rows.of(lse, -1)),
-                dlse=None if dlse is None else rows.of(dlse, -1),
-                out_dtype=dq.dtype,
-                **block_options(inputs, options, group.size(), block),
-            )
-            rows.of(dq, dim).add_(share.dq)
-            columns.of(dk, dim).add_(share.dk)
-            columns.of(dv, dim).add_(share.dv)
-            if dbias is not None and share.dbias is not None:
-                block.of(dbias).add_(share.dbias)
-            if share.dsinks is not None:
-                dsinks += share.dsinks
+            keywords = block_options(inputs, options, group.size(), block) | {"out_dtype": dq.dtype}
+            tensors, settings = parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
+            for name, x in saved._asdict().items():
+                if x is not None:
+                    tensors[name] = rows.of(x, dim if name in ("out", "dout") else -1)
+            share = operators.gradients(tensors, settings, ("sinks",) if dbias is None else ("sinks", "bias"))
+            rows.of(dq, dim).add_(share["q"])
+            columns.of(dk, dim).add_(share["k"])
+            columns.of(dv, dim).add_(share["v"])
+            if dbias is not None:
+                block.of(dbias).add_(share["bias"])
+            if "sinks" in share:
+                dsinks += share["sinks"]
         if step == 0:
             own = dk, dv
         else:
             arrival = shift(group, _add((dk, dv), arrival), 1 if step < last else -last)  # The last hop goes home.
-    return Inputs(dq, *_add(own, arrival), dbias, dsinks)  # Autograd rounds each to its input's dtype.
+    dk, dv = _add(own, arrival)
+    return Inputs(q=dq, k=dk, v=dv, bias=dbias, sinks=dsinks)  # Autograd rounds each to its input's dtype.
 
 
 def _add(sums: tuple[Tensor, Tensor], arrival: Arrival | None) -> tuple[Tensor, Tensor]:

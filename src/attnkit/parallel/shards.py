@@ -7,7 +7,7 @@ sees few keys under a causal mask and a late one many, so each such pair has the
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import flag, integer, require_tensors
+from attnkit.ops.checks import flag, integer, require_tensors
 from attnkit.parallel.groups import Group, process_group, together
 from attnkit.parallel.transfers import exchange
 

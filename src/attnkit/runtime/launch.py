@@ -1,17 +1,9 @@
-"""Adds a Triton or Gluon kernel to a plan: compiled once for each kind of arguments, then launched directly.
+"""Adds a Triton or Gluon kernel to a plan. `compiler.py` says what its arguments may be."""
 
-Triton's own launcher inspects every argument on every call, and compiles again when an integer becomes 1 or a
-multiple of 16. Here an argument's Python type alone says what the compiler may assume:
-
-    View                 a pointer            int     32 bits            None, tl.constexpr   a constant
-    Descriptor           a TMA descriptor     Long    64 bits            tuple, named tuple   a group of these
-    float                fp32                 Multiple   an integer with a known factor
-"""
-
-import ast
-import collections
 import functools
 import importlib
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,81 +11,40 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable
 
-from attnkit.runtime.cuda_driver import CudaCall, Map, Parameter
-from attnkit.runtime.machine import Machine
+from attnkit.runtime import cuda_driver
+from attnkit.runtime.compiler import Long, Multiple, compile_kernel, is_known_triton, like, sealed, specialisation
+from attnkit.runtime.cuda_driver import MAP_BYTES, CudaCall, Descriptor, HostWord, Parameter, launch_data
 from attnkit.runtime.plan import Plan, Step
-from attnkit.runtime.view import ALIGNMENT, Shape, View
+from attnkit.runtime.sizes import Size
+from attnkit.runtime.view import View
 
-TYPE_NAMES = {
-    torch.bool: "u8",
-    torch.uint8: "u8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float8_e4m3fn: "u8",
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
 MAX_PROGRAMS = 2**31 - 1
 
 
-class Long(int):
-    """A 64-bit integer. Strides are these, which makes every offset computed from them 64 bits wide."""
-
-
-@dataclass(frozen=True)
-class Multiple:
-    value: int
-    """An int or a `Long`."""
-    factor: int
-
-
-@dataclass(frozen=True)
-class Descriptor:
-    """A tensor map. `view` may reach outside its tensor, as long as no copy does. Never inside a tuple."""
-
-    view: View
-    block: Shape
-    layout: Any
-
-
-def launch(
-    plan: Plan,
-    machine: Machine,
-    kernel: Any,
-    programs: int,
-    *arguments: Any,
-    at_once: int | None = None,
-    **options: Any,
-) -> None:
+def launch(plan: Plan, kernel: Any, programs: int, *arguments: Any, at_once: int | None = None, **options: Any) -> None:
     """Adds a launch on a one-dimensional grid, the only kind that is not limited to 65,535 programs.
 
-    If a kernel's last argument is EARLY, that is filled in here. On GPUs that can, the kernel then starts while the one
-    before it still runs, and must call `await_earlier` before it touches global memory.
+    If a kernel's last argument is PDL, that is filled in here. On GPUs with programmatic dependent launch, the kernel
+    then starts while the one before it still runs, and must call `wait_for_previous` before it touches global memory.
 
     `at_once` limits the programs on an SM of NVIDIA's, by claiming shared memory that they do not use.
     """
-    if kernel.arg_names[-1] == "EARLY":
-        able = machine.kind == "cuda" and int(machine.arch) >= 90
+    if kernel.arg_names[-1] == "PDL":
+        able = plan.machine.kind == "cuda" and int(plan.machine.arch) >= 90
         arguments, options = (*arguments, tl.constexpr(able)), options | ({"launch_pdl": True} if able else {})
     if programs > MAX_PROGRAMS:
         raise ValueError(f"this call has {programs} tiles of work; expected at most {MAX_PROGRAMS}")
-    if isinstance(kernel, InterpretedFunction):
-        plan.steps.append(lambda slots: kernel[(programs,)](*_real(arguments, slots)))
-    else:
-        plan.steps.append(
-            Launch(plan.device, machine, kernel, programs, tuple(map(_sealed, arguments)), options, at_once)
-        )
+    step = Launch(plan, kernel, sealed(arguments), options, at_once)
+    specialisation(step.arguments)  # It compiles later, but what it depends on must be bounded now.
+    plan.add(step, launch_data(programs, step.parameters))
 
 
 @triton.jit
-def await_earlier(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def wait_for_previous(PDL: tl.constexpr) -> None:
+    """Waits for the kernel before this one, and lets the next one start."""
+    if PDL:
         CODE: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
 
@@ -102,145 +53,114 @@ def await_earlier(EARLY: tl.constexpr) -> None:
 class Launch:
     """A step of a plan."""
 
-    device: torch.device
-    machine: Machine
+    plan: Plan
     kernel: Any
-    programs: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     at_once: int | None
 
     @functools.cached_property
     def compiled(self) -> Any:
-        """Needs no GPU."""
-        facts: list[Any] = []
-        types = _types(self.arguments, (), facts)
-        target = GPUTarget(self.machine.kind, self.machine.arch, 64 if str(self.machine.arch)[:4] == "gfx9" else 32)
-        _hash_callees_first(self.kernel)
-        return _compile(self.kernel, self.device, target, types, tuple(facts), tuple(self.options.items()))
+        return compile_kernel(self.kernel, self.plan.device, self.plan.machine, self.arguments, self.options)
 
+    @functools.cached_property
     def parameters(self) -> list[Parameter]:
-        """The compiled kernel's. Triton adds two pointers to scratch memory, which these kernels do not use."""
-        layouts = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
-        found: list[Parameter] = []
-        for x in _leaves(self.arguments):
-            if isinstance(x, Descriptor):
-                layout = next(layouts)
-                found += [Map(x.view, tuple(layout["block_size"]), layout["swizzle"]), *x.view.shape, *x.view.strides]
-            else:
-                found.append(x)
-        return [*found, 0, 0]
+        """Triton adds two pointers to scratch memory, which these kernels do not use."""
+        return [*(x for x, _ in _parameters(self.arguments)), 0, 0]
+
+    def surprise(self) -> str | None:
+        """How Triton departs from the calling convention that `CudaCall` assumes, or None."""
+        if not is_known_triton():
+            return f"its version is {triton.__version__}"
+        metadata, entry = self.compiled.metadata, self.compiled.asm["ptx"].split(".entry")[1].split(")")[0]
+        declared = re.findall(r"\.param[^,]*?\.[bsuf](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
+        expected = [*(size for _, size in _parameters(self.arguments)), 8, 8]
+        if [int(bits) // 8 * int(count or 1) for bits, count in declared] != expected:
+            return f"it gives {self.compiled.name} other parameters"
+        if metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas != 1:
+            return f"it gives {self.compiled.name} scratch memory or a cluster"
+        return None
 
     @functools.cached_property
     def _call(self) -> Step:
-        kernel = self.compiled
-        if self.machine.kind != "cuda":
-            return lambda slots: kernel[(self.programs, 1, 1)](*_real(self.arguments, slots))
-        claimed = self.machine.shared_memory // (self.at_once + 1) + 1 if self.at_once else 0
+        machine = self.plan.machine
+        if machine.kind != "cuda":
+            return self._through_triton
+        if surprise := self.surprise():
+            warnings.warn(f"attnkit uses Triton's own launcher, which is slower, since {surprise}", stacklevel=1)
+            return self._through_triton
+        claimed = machine.shared_memory // (self.at_once + 1) + 1 if self.at_once else 0
+        kernel, device = self.compiled, self.plan.device.index
         metadata = kernel.metadata._replace(shared=max(kernel.metadata.shared, claimed))
-        function = _load(kernel, self.device.index, metadata.shared)
-        return CudaCall(function, metadata, self.device.index, self.programs, self.parameters())
+        function = cuda_driver.load(kernel.kernel, kernel.name, device, metadata.shared)
+        return CudaCall(function, metadata, device, self.parameters)
 
-    def __call__(self, slots: list[Any]) -> None:
-        self._call(slots)
+    def _through_triton(self, slots: list[Any], data: Any) -> None:
+        """On AMD, in the interpreter, and after a surprise."""
+        kernel = self.kernel if isinstance(self.kernel, InterpretedFunction) else self.compiled
+        kernel[(data[0], 1, 1)](*_Realiser(slots, data).real(self.arguments))
 
-
-@functools.cache
-def _load(kernel: Any, device: int, shared: int) -> int:
-    return triton.runtime.driver.active.utils.load_binary(kernel.name, kernel.kernel, shared, device)[1]
-
-
-def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
-    """Gives a kernel the same place in Triton's disk cache, whichever kernels ran before it.
-
-    Triton's hash of a function takes in a callee's constants only if that callee has been hashed already.
-    """
-    if isinstance(function, JITCallable) and function.hash is None and id(function) not in callers:
-        scope, callers = function.__globals__, (*callers, id(function))
-        for node in ast.walk(function.parse()):
-            match node:
-                case ast.Name(name):
-                    _hash_callees_first(scope.get(name), callers)
-                case ast.Attribute(ast.Name(module), name):
-                    _hash_callees_first(getattr(scope.get(module), name, None), callers)
-        hash(function)
+    def __call__(self, slots: list[Any], data: Any) -> None:
+        self._call(slots, data)
 
 
-@functools.cache
-def _compile(kernel: Any, _device: torch.device, target: GPUTarget, types: Any, facts: Any, options: Any) -> Any:
-    """The device is part of the key because a compiled kernel is loaded into one context."""
-    source = triton.compiler.ASTSource
-    if kernel.is_gluon():
-        source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
-    constants = {path: value for path, kind, value in facts if kind == "constant"}
-    factors = {path: [["tt.divisibility", value]] for path, kind, value in facts if kind == "factor"}
-    signature = dict(zip(kernel.arg_names, types, strict=True))
-    return triton.compile(
-        source(kernel, signature, constants, factors), target, {"enable_fp_fusion": True, **dict(options)}
-    )
-
-
-def _like(group: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
-    return tuple.__new__(type(group), members)
-
-
-def _sealed(value: Any) -> Any:
-    """Ends each named tuple with a constant.
-
-    Triton 3.6 recomputes a tuple's type only when one of its own members is set, and sets the constants last. Without
-    one at the very end, those of a nested tuple would be missing from that type, and turn into None in a branch.
-    """
-    if not isinstance(value, tuple):
-        return value
-    members = [_sealed(member) for member in value]
-    return _with_end(type(value))(*members, tl.constexpr(0)) if hasattr(value, "_fields") else tuple(members)
-
-
-@functools.cache
-def _with_end(kind: Any) -> Any:
-    return collections.namedtuple(kind.__name__, (*kind._fields, "END"))
-
-
-def _types(value: Any, path: Shape, facts: list[Any]) -> Any:
-    """The argument's type in Triton's notation. Its constants and known factors go into `facts`."""
+def _parameters(value: Any) -> Iterator[tuple[Parameter, int]]:
+    """What is left of an argument at run time, in order, each with its bytes."""
     match value:
         case tuple():
-            return _like(value, [_types(member, (*path, at), facts) for at, member in enumerate(value)])
-        case None | tl.constexpr():
-            facts.append((path, "constant", getattr(value, "value", None)))
-            return "constexpr"
-        case View():
-            if value.aligned:
-                facts.append((path, "factor", ALIGNMENT))
-            return "*" + TYPE_NAMES[value.dtype]
-        case Multiple():
-            facts.append((path, "factor", value.factor))
-            return _types(value.value, path, facts)
+            for member in value:
+                yield from _parameters(member)
         case Descriptor():
-            name = "fp8e4nv" if value.view.dtype == torch.float8_e4m3fn else TYPE_NAMES[value.view.dtype]
-            return f"tensordesc<{name}{list(value.block)},{value.layout!r}>"
-    return {Long: "i64", int: "i32", float: "fp32"}[type(value)]
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    """What is left of an argument at run time, in order."""
-    if isinstance(value, tuple):
-        for member in value:
-            yield from _leaves(member)
-    elif value is not None and not isinstance(value, tl.constexpr):
-        yield value.value if isinstance(value, Multiple) else value
-
-
-def _real(value: Any, slots: list[Any]) -> Any:
-    """The argument as Triton's own launcher takes it, on AMD and in the interpreter."""
-    match value:
-        case tuple():
-            return _like(value, [_real(member, slots) for member in value])
-        case View():
-            tensor = value.on(slots) if value.slot >= 0 else slots[0].new_empty(1, dtype=value.dtype)
-            return tensor.detach().view(torch.uint8 if value.dtype.itemsize == 1 else value.dtype)
+            yield value, MAP_BYTES
+            yield from ((x, 4) for x in value.view.shape)
+            yield from ((x, 8) for x in value.view.strides)
         case Multiple():
-            return int(value.value)
+            yield from _parameters(value.value)
         case Long():
-            return int(value)
-    return value
+            yield value.value, 8
+        case View() | HostWord():
+            yield value, 8
+        case None | tl.constexpr():
+            pass
+        case _:
+            yield value, 4
+
+
+class _Realiser:
+    """Gives arguments as Triton's own launcher takes them. It meets them in the order of `launch_data`."""
+
+    def __init__(self, slots: list[Any], data: Any) -> None:
+        self.slots = slots
+        self.sizes, self.views, self.maps = map(iter, data[1:])
+
+    def real(self, value: Any) -> Any:
+        match value:
+            case tuple():
+                return like(value, [self.real(member) for member in value])
+            case Multiple() | Long():
+                return self.real(value.value)
+            case Size():
+                return next(self.sizes)
+            case HostWord():
+                return self.slots[value.slot].view(torch.int64)[value.index].item()
+            case View():
+                x = (
+                    self._start(*next(self.views)[1:])
+                    if value.slot >= 0
+                    else self.slots[0].new_empty(8, dtype=value.dtype)
+                )
+                return x.view(torch.uint8 if value.dtype.itemsize == 1 else value.dtype)
+            case Descriptor():
+                kind = importlib.import_module("triton.experimental.gluon.nvidia.hopper").TensorDescriptor
+                base, view = self._start(value.view.slot, next(self.maps)[0]), value.view
+                return kind(
+                    base, *(list(self.real(x)) for x in (view.shape, view.strides)), list(value.block), value.layout
+                )
+        return value
+
+    def _start(self, slot: int, offset: int) -> torch.Tensor:
+        """A tensor that starts this many bytes into a slot's. Only its address and dtype count."""
+        if not isinstance(x := self.slots[slot], torch.Tensor):  # A counter, whose place a new zero can take.
+            return self.slots[0].new_zeros(1, dtype=torch.int32)
+        x = x.detach()
+        return x.as_strided((min(x.numel(), 1),), (1,), x.storage_offset() + offset // x.itemsize)

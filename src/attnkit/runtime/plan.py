@@ -1,72 +1,86 @@
-"""A call, worked out once for each signature: the buffers to allocate and the steps to run, in order."""
+"""A class of calls, worked out once: the buffers to allocate and the steps to run, in order."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from attnkit.runtime.view import Shape, Spec, View, row_major
+from attnkit.runtime import faults, internals
+from attnkit.runtime.counters import counters_of
+from attnkit.runtime.machine import Machine
+from attnkit.runtime.view import Shape, View, row_major
 
-Step = Callable[[list[Any]], None]
-"""Takes the slots of a running plan."""
-
-Builder = TypeVar("Builder", bound=Callable[..., Any])
-
-CACHED_PLANS = 1024
-
-
-def cached(build: Builder) -> Builder:
-    """Remembers what a plan builder returned, in a bounded, thread-safe cache."""
-    return functools.lru_cache(CACHED_PLANS)(build)  # type: ignore[return-value]
+Step = Callable[[list[Any], Any], None]
+"""Takes the slots of a running plan, which hold its tensors, and the step's own data."""
 
 
 class Plan:
-    """Built from `View`s, run on tensors. It holds no tensor and never changes while it runs, so threads share it."""
+    """Built from `View`s, run on tensors. It holds none of a call's tensors or sizes, so threads share it."""
 
-    def __init__(self, device: torch.device, signature: Sequence[Any]) -> None:
-        self.device, self._card = device, device.index if device.type == "cuda" else None
-        self.inputs = [None if spec is None else View.of(slot, Spec(*spec)) for slot, spec in enumerate(signature)]
+    def __init__(self, device: torch.device, machine: Machine, inputs: int) -> None:
+        self.device, self.machine = device, machine
         self.steps: list[Step] = []
+        self.data: list[Any] = []
+        """For each step. `Size`s in it have become ints by the time that the step gets it."""
         self.results: Sequence[View | None] = ()
-        self._slots = len(signature)
+        self._slots = inputs
 
-    def provide(self, make: Callable[[], torch.Tensor], shape: Shape, dtype: torch.dtype) -> View:
-        """A contiguous tensor that `make` supplies on each run."""
-        self.steps.append(lambda slots: slots.append(make()))
-        self._slots += 1
-        return View(self._slots - 1, dtype, shape, row_major(shape))
+    def add(self, step: Step, data: Any = None) -> None:
+        self.steps.append(step)
+        self.data.append(data)
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> View:
-        if self.device.type == "cuda":  # As torch.compile's own code allocates, in a third of the time.
-            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-            make = functools.partial(allocate, shape, row_major(shape), dtype)
-        else:
-            make = functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
-        return self.provide(make, shape, dtype)
+        allocate: Any = internals.empty_cuda
+        if self.device.type != "cuda":
+            allocate = functools.partial(_empty, self.device)
+        self.add(lambda slots, data: slots.append(allocate(*data)), (shape, row_major(shape), dtype))
+        return self._new_slot(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: torch.dtype) -> View:
         view = self.empty(shape, dtype)
-        self.steps.append(lambda slots: slots[view.slot].zero_())
+        self.add(lambda slots, slot: slots[slot].zero_(), view.slot)
         return view
+
+    def contiguous(self, view: View) -> View:
+        if all(size == 1 or a == b for size, a, b in zip(view.shape, view.strides, row_major(view.shape), strict=True)):
+            return view
+        self.call(Tensor.copy_, copy := self.empty(view.shape, view.dtype), view)
+        return copy
 
     def unused(self, shape: Shape, dtype: torch.dtype) -> View:
         """For an argument that the kernel will not touch: it saves an allocation, and has the type of `empty`."""
         return View(-1, dtype, shape, row_major(shape))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """Calls `function` with a tensor in place of each view, inside named tuples too."""
-        self.steps.append(lambda slots: function(*[_real(x, slots) for x in arguments]))
+    @functools.cached_property
+    def fault_note(self) -> View:
+        """Where this plan's kernels note a fault."""
+        self.add(lambda slots, tensor: slots.append(tensor), faults.mailbox(self.device).tensor)
+        return self._new_slot((1,), torch.int64)
 
-    def __call__(self, *tensors: torch.Tensor | None) -> list[Any]:
-        """Runs the steps, and returns the whole tensors that `results` look at."""
-        if self._card is not None and self._card != torch._C._cuda_getDevice():
-            with torch.cuda.device(self.device):
-                return self(*tensors)
-        slots: list[Any] = list(tensors)
-        for step in self.steps:
-            step(slots)
-        return [None if view is None else slots[view.slot] for view in self.results]
+    def counter(self) -> View:
+        """An int32 zero on an NVIDIA GPU, for one kernel that leaves it as it found it."""
+        self.add(lambda slots, device: slots.append(counters_of(device).get()), self.device)
+        return self._new_slot((1,), torch.int32)
+
+    def _new_slot(self, shape: Shape, dtype: torch.dtype) -> View:
+        self._slots += 1
+        return View(self._slots - 1, dtype, shape, row_major(shape))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Calls `function` with a tensor in place of each view, inside named tuples too. It must capture no `Size`."""
+        self.add(lambda slots, data: function(*[_real(x, slots) for x in data]), arguments)
+
+    def run(self, slots: list[Any], data: Sequence[Any]) -> list[Any]:
+        """Runs the steps on the inputs in `slots`, and returns the whole tensors that `results` look at."""
+        for step, own in zip(self.steps, data):  # noqa: B905
+            step(slots, own)
+        return [view and slots[view.slot] for view in self.results]
+
+
+def _empty(device: torch.device, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _real(value: Any, slots: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,28 +11,12 @@ ALIGNMENT = 16
 """Bytes. Vector loads and TMA both want addresses and strides that are multiples of this."""
 
 Shape = tuple[int, ...]
-
-
-class Spec(NamedTuple):
-    """All that a plan may depend on in a tensor."""
-
-    shape: Shape
-    strides: Shape
-    dtype: torch.dtype
-    device: torch.device
-    misalignment: int
-
-
-def signature(tensors: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
-    """Each tensor's `Spec`, as a plain tuple because this runs on every call."""
-    return tuple(
-        [None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in tensors]
-    )
+"""Under a plan that serves many sizes, some of these are `Size`s."""
 
 
 def row_major(shape: Shape) -> Shape:
     """The strides of a contiguous tensor."""
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +29,15 @@ class View:
     strides: Shape
     offset: int = 0
     misalignment: int = 0
-
-    @classmethod
-    def of(cls, slot: int, spec: Spec) -> "View":
-        return cls(slot, spec.dtype, tuple(spec.shape), spec.strides, 0, spec.misalignment)
+    device: torch.device | None = None
+    """Given for a call's own tensors."""
 
     @property
     def aligned(self) -> bool:
         return (self.misalignment + self.offset * self.dtype.itemsize) % ALIGNMENT == 0
 
     @property
-    def tidy(self) -> bool:
+    def aligned_rows(self) -> bool:
         """Whether every row is contiguous and starts on an aligned address."""
         steps = [stride for size, stride in zip(self.shape[:-1], self.strides[:-1], strict=True) if size > 1]
         rows_aligned = all(step * self.dtype.itemsize % ALIGNMENT == 0 for step in steps)

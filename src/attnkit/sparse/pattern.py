@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.cpu.patterns import times_listed
-from attnkit.functional.arguments import require_tensors
-from attnkit.ops.attention.validate import INDICES
-from attnkit.ops.selection.block_lists import lists_of
+from attnkit.ops.checks import INDICES, require_tensors
+from attnkit.ops.selection.operators import block_lists
 from attnkit.problem import RUN, Sparsity
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BLOCK_SIZES = (64, 128)
+LIST_FIELDS = ("run_count", "run_offset", "column_count", "column_index")
 
 
 class Pattern(Sparsity):
@@ -33,7 +33,8 @@ class Pattern(Sparsity):
         if block_map.ndim < 2:
             raise ValueError(f"block_map has shape {tuple(block_map.shape)}; expected (..., H, NQ, NK)")
         kept = block_map.to(torch.bool, memory_format=torch.contiguous_format, copy=True)
-        return cls(block_q, block_k, (kept, *lists_of(kept), None, None, None, None))
+        by_query, by_key = block_lists(kept)
+        return cls(block_q, block_k, {"block_map": kept, "by_query": by_query, "by_key": by_key})
 
     @classmethod
     def from_lists(
@@ -57,28 +58,28 @@ class Pattern(Sparsity):
         if block_count.ndim < 1:
             raise ValueError("block_count has shape (); expected (..., H, NQ)")
         _check_list(block_count.shape, block_count=block_count, block_offset=block_offset)
+        tensors = {"run_count": block_count[..., None], "run_offset": block_offset}
         if column_count is not None or column_index is not None:
             require_tensors(column_count=column_count, column_index=column_index)
             _check_list(block_count.shape, column_count=column_count, column_index=column_index)
-        columns = (None, None) if column_count is None else (column_count[..., None], column_index)
-        return cls(block_q, RUN, (None, None, None, block_count[..., None], block_offset, *columns))
+            tensors |= {"column_count": column_count[..., None], "column_index": column_index}  # type: ignore[index,dict-item]
+        return cls(block_q, RUN, tensors)
 
     @property
     def block_map(self) -> Tensor | None:
-        """A bool (..., H, NQ, NK), or None for a pattern of lists."""
-        return self._tensors[0]
+        """A bool (..., H, NQ, NK), or None for a pattern of lists. It is a copy, as a pattern never changes."""
+        return self._tensors["block_map"].clone() if "block_map" in self._tensors else None
 
     @property
     def lists(self) -> tuple[Any, ...] | None:
         """The four tensors that `from_lists` took, or None for a block map."""
-        runs, offsets, columns, index = self._tensors[3:]
+        runs, offsets, columns, index = map(self._tensors.get, LIST_FIELDS)
         return None if runs is None else (runs[..., 0], offsets, None if columns is None else columns[..., 0], index)
 
     def counts(self, keys: int) -> Tensor:
         """How often each block of queries visits each of `keys` keys: an int32 (..., H, NQ, keys)."""
-        block_map, _, _, *lists = self._tensors
-        if block_map is None:
-            return times_listed(lists, 0, keys)
+        if (block_map := self._tensors.get("block_map")) is None:
+            return times_listed([*map(self._tensors.get, LIST_FIELDS)], 0, keys)
         if block_map.shape[-1] != -(-keys // self.block_k):
             raise ValueError(f"keys is {keys}; expected {block_map.shape[-1]} blocks of {self.block_k}")
         return block_map.repeat_interleave(self.block_k, -1)[..., :keys].int()
@@ -102,12 +103,12 @@ class Pattern(Sparsity):
         return figure
 
     def __repr__(self) -> str:
-        model = next(x for x in self._tensors if x is not None)
+        model = next(iter(self._tensors.values()))
         kind, shape = ("lists", model.shape[:-1]) if self.block_map is None else ("block map", model.shape)
         return f"Pattern({kind} {tuple(shape)}, block_q={self.block_q}, block_k={self.block_k})"
 
     def _with(self, change: Any) -> "Pattern":
-        return Pattern(self.block_q, self.block_k, tuple(None if x is None else change(x) for x in self._tensors))
+        return Pattern(self.block_q, self.block_k, {name: change(x) for name, x in self._tensors.items()})
 
     def _visited(self, keys: int | None) -> Tensor:
         if keys is not None:

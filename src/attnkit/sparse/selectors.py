@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import autocast, flag, integer, real, require_tensors
-from attnkit.functional.attention import attention
-from attnkit.ops.attention.validate import FLOATS, MAX_HEAD_SIZE, MAX_LENGTH
-from attnkit.ops.selection import cpu
-from attnkit.ops.selection import operators as ops
-from attnkit.problem import RUN
+from attnkit.functional.arguments import autocast
+from attnkit.ops.attention.validate import MAX_HEAD_SIZE
+from attnkit.ops.checks import FLOATS, MAX_LENGTH, flag, integer, real, require_tensors
+from attnkit.ops.selection import cpu, operators
 from attnkit.sparse.pattern import BLOCK_SIZES, Pattern
 
 
@@ -37,7 +35,7 @@ def topk_blocks(
         block_q, block_k: 64 or 128.
     """
     sizes = block_size(block_q, "block_q"), block_size(block_k, "block_k")
-    kept = ops.best_blocks(*by_head(q, k, layout), fraction(keep, "keep"), flag(causal, "causal"), *sizes)
+    kept = operators.best_blocks(*by_head(q, k, layout), fraction(keep, "keep"), flag(causal, "causal"), *sizes)
     return Pattern.from_block_map(kept, *sizes)
 
 
@@ -88,20 +86,14 @@ def vertical_slash(q: Tensor, k: Tensor, *, columns: int, diagonals: int, layout
     q, k = by_head(q, k, layout)
     if torch.is_autocast_enabled(q.device.type):
         q, k = autocast(q), autocast(k)
-    last, keys = q[..., -RUN:, :], k.shape[-2]
-    _, lse = attention(last, k, k, layout="bhsd", causal=True, return_lse=True)
-    column_mass, diagonal_mass = ops.weigh_lines(last, k, lse)
-    diagonal_mass[..., :1].fill_(math.inf)  # so that every query sees itself
-    kept_columns = column_mass.topk(min(columns, keys), sorted=False).indices.sort().values
-    distances = diagonal_mass.topk(min(diagonals, keys), sorted=False).indices.sort(descending=True).values
-    return Pattern.from_lists(*ops.list_lines(kept_columns, distances, q.shape[-2], keys))
+    return Pattern.from_lists(*operators.vertical_slash(q, k, columns, diagonals))
 
 
 def score_blocks(
     q: Tensor, k: Tensor, min_similarity: Tensor | float, block_q: int, block_k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The means' scaled scores (..., H, NQ, NK), and the rows and columns whose mean describes them badly."""
-    (q_means, q_similarity), (k_means, k_similarity) = ops.pool(q, block_q), ops.pool(k, block_k)
+    (q_means, q_similarity), (k_means, k_similarity) = operators.pool(q, block_q), operators.pool(k, block_k)
     k_similarity = k_similarity.repeat_interleave(q.shape[-3] // max(k.shape[-3], 1), -2)
     scores = cpu.grouped_scores(q_means * q.shape[-1] ** -0.5, k_means)
     return scores, ~(q_similarity[..., None] > min_similarity), ~(k_similarity[..., None, :] > min_similarity)

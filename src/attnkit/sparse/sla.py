@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.ops.attention.validate import FLOATS
+from attnkit.ops.checks import FLOATS
 from attnkit.ops.selection.cpu import block_total, blocks_kept
 
 

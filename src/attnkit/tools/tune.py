@@ -10,21 +10,20 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 from unittest import mock
 
 import torch
 import typer
-from torch import Tensor
 
 from attnkit.backends.triton import tuning
 from attnkit.backends.triton.tuning import Tiles
-from attnkit.functional.arguments import parse
-from attnkit.ops.attention import planner
+from attnkit.ops.attention import operators, planner, validate
+from attnkit.runtime import plan_cache
 from attnkit.runtime.launch import Launch
 from attnkit.runtime.machine import Machine, machine_of
 from attnkit.runtime.plan import Plan
-from attnkit.runtime.view import signature
+from attnkit.runtime.plan_cache import Tensors
 from attnkit.tools.exact import exact_attention
 from attnkit.tools.files import check_writable, write_whole
 from attnkit.tools.timing import race
@@ -33,6 +32,8 @@ RESULTS = {"forward": {"out": 0}, "dq": {"dq": 0}, "dkdv": {"dk": 1, "dv": 2}}
 """What each kernel makes, and where that stands in its plan's results."""
 LENGTH = 4096
 TOLERANCE = 0.01
+
+CALL = {"right": 0, "backend": "triton", "want_dbias": False}
 
 
 class Trial(NamedTuple):
@@ -49,44 +50,42 @@ def trials(kernel: str, head_size: int) -> Iterator[Trial]:
             yield Trial(kernel, head_size, tiles)
 
 
-def plan_of(trial: Trial, machine: Machine, q: Tensor, k: Tensor, v: Tensor) -> tuple[Plan, tuple[Any, ...]] | None:
-    """A causal call under a table that holds the trial's tiles, and its tensors. None if they do not fit the card."""
-    inputs, options = parse(q, k, v, causal=True)
-    options, row_bytes = options._replace(backend="triton"), 2 * trial.head_size
-    table = tuning.table_of(machine)
+def plan_of(trial: Trial, machine: Machine, tensors: Tensors) -> Plan | None:
+    """A causal call under a table that holds the trial's tiles. None if they do not fit the card."""
+    table, row_bytes = tuning.table_of(machine), 2 * trial.head_size
     with mock.patch.object(tuning, "table_of", lambda _: {row_bytes: table[row_bytes] | {trial.kernel: trial.tiles}}):
-        plan, problem, _ = planner.forward.__wrapped__(options, signature(inputs), machine)  # type: ignore[attr-defined]
+        problem = validate.problem_of(machine, plan_cache.views_of(tensors), CALL)
         if tuning.choose_tiles(problem, trial.kernel) != trial.tiles:
             return None
-        if trial.kernel == "forward":
-            return plan, inputs
-        out, lse = q, q.new_empty(problem.lse_shape, dtype=torch.float32)
-        tensors = (*inputs, v, None, out, lse, None)  # v stands in for dout, and the forward is left to the caller.
-        return planner.backward.__wrapped__(options, signature(tensors), False, machine).plan, tensors  # type: ignore[attr-defined]
+        return plan_cache.plan_for(
+            planner.forward if trial.kernel == "forward" else planner.backward, tensors, CALL, machine
+        )
 
 
-def _inputs(head_size: int, device: str) -> list[Tensor]:
-    return [torch.randn(4, LENGTH, 2048 // head_size, head_size, dtype=torch.bfloat16, device=device) for _ in "qkv"]
+def _inputs(head_size: int, device: str) -> Tensors:
+    """For both passes. v stands in for dout."""
+    q, k, v = (torch.randn(4, LENGTH, 2048 // head_size, head_size, dtype=torch.bfloat16, device=device) for _ in "qkv")
+    out, lse, _ = operators.forward({"q": q, "k": k, "v": v}, CALL)
+    return {"q": q, "k": k, "v": v, "dout": v, "out": out, "lse": lse}
 
 
 def _compile(machine: Machine, trial: Trial) -> bool:
     """Fills Triton's cache. Returns whether the trial can run."""
-    planned = plan_of(trial, machine, *_inputs(trial.head_size, "meta"))
-    launches = [step for step in planned[0].steps if isinstance(step, Launch)] if planned else []
+    plan = plan_of(trial, machine, _inputs(trial.head_size, "meta"))
+    launches = [step for step in plan.steps if isinstance(step, Launch)] if plan else []
     return bool(launches) and all(step.compiled.metadata.shared <= machine.shared_memory for step in launches)
 
 
 def _fastest(runnable: list[Trial], machine: Machine) -> Tiles:
     """Of trials for one kernel and head size. A wrong result is an error, and not merely a loser."""
     kernel, head_size, _ = runnable[0]
-    q, k, v = _inputs(head_size, "cuda")
-    inputs, options = parse(q, k, v, causal=True)
-    forward = planner.forward(options, signature(inputs)).plan(*inputs)
-    exact = exact_attention(*(x[:1, :, :1] for x in (q, k, v, v)), causal=True)
+    tensors = _inputs(head_size, "cuda")
+    exact = exact_attention(*(tensors[name][:1, :, :1] for name in ("q", "k", "v", "dout")), causal=True)
     calls = {}
     for trial in runnable:
-        plan, tensors = plan_of(trial, machine, q, k, v) or (Plan(q.device, ()), ())
-        calls[trial.tiles] = partial(plan, *(tensors if kernel == "forward" else (*tensors[:-3], *forward)))
+        plan = plan_of(trial, machine, tensors)
+        assert plan
+        calls[trial.tiles] = partial(lambda plan: plan.run([*tensors.values()], plan.data), plan)
         results = calls[trial.tiles]()
         for name, at in RESULTS[kernel].items():
             if not (error := (results[at][:1, :, :1] - exact[name]).norm() / exact[name].norm()) < TOLERANCE:

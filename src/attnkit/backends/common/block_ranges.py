@@ -1,6 +1,6 @@
 """Which tiles a program visits: a range, or the part of a list that lies in that range."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,35 +10,41 @@ from attnkit.backends.common.strided import Strided, by_row, plane
 from attnkit.problem import Problem
 from attnkit.runtime.view import View
 
+FIRST_HALF, PARTIAL = tl.constexpr(1), tl.constexpr(2)
+"""An entry's flags. A full block has FIRST_HALF alone. Where an owner is two of a pattern's blocks, a partial entry is
+kept by just one of them, and FIRST_HALF says which."""
+
 
 class TileList(NamedTuple):
     """For each head, and each block on one side of the scores (an *owner*), the live blocks on the other side.
 
     An owner's row holds `blocks` + 1 ranks, where rank b counts the entries before block b, and then the entries.
-    Those rise. Each is 4 times a block's number, plus two flags whose meaning is up to whoever made the list.
+    Those rise. Each is 4 times a block's number, plus its flags.
     """
 
-    rows: Any
-    owners: Any
-    blocks: Any
-    OWNER: Any
+    rows: Strided  # (..., H, owners, 2 blocks + 1)
+    owners: int
+    blocks: int
+    OWNER: tl.constexpr
     """The positions in an owner. 0 if one row serves all."""
-    BLOCK: Any
+    BLOCK: tl.constexpr
     """The positions in a listed block: one or more of a kernel's tiles."""
+    OF_MASK: tl.constexpr
+    """It was made from the mask, which therefore changes only its partial blocks."""
 
 
 class Walk(NamedTuple):
-    """Steps `first` up to `last`. Only those outside `clear_first` up to `clear_last` have hidden scores."""
+    """A block range: steps `first` up to `last`. The window hides nothing from `clear_first` to `clear_last`."""
 
-    first: Any
-    clear_first: Any
-    clear_last: Any
-    last: Any
+    first: tl.tensor
+    clear_first: tl.tensor
+    clear_last: tl.tensor
+    last: tl.tensor
 
 
-def tile_list(problem: Problem, view: View, owner: int, block: int) -> TileList:
+def tile_list(problem: Problem, view: View, owner: int, block: int, of_mask: bool = False) -> TileList:
     rows = by_row(view, problem.batch_shape)
-    return TileList(rows, view.shape[-2], view.shape[-1] // 2, tl.constexpr(owner), tl.constexpr(block))
+    return TileList(rows, view.shape[-2], view.shape[-1] // 2, *map(tl.constexpr, (owner, block, of_mask)))
 
 
 @triton.jit
@@ -77,7 +83,7 @@ def tile_of(
     listed: TileList, sequence: Sequence, head: tl.tensor, position: tl.tensor, step: tl.tensor, TILE: tl.constexpr
 ) -> tuple:
     """The inverse: the tile that a step visits, and its flags."""
-    tile, flags = step, 3
+    tile, flags = step, FIRST_HALF
     if listed is not None:
         PARTS: tl.constexpr = listed.BLOCK // TILE
         entry = tl.load(_ranks(listed, sequence, head, position) + listed.blocks + 1 + step // PARTS)

@@ -6,24 +6,24 @@ and a `step`, which the compiler folds to a constant, a mask is one comparison w
 The split is only a rewriting of a sum, so under any other layout it is slower and still right.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 
 class Axis(NamedTuple):
-    at: Any
+    at: tl.tensor
     """base + step, in the form that Triton can see is contiguous."""
-    base: Any
-    step: Any
+    base: tl.tensor
+    step: tl.tensor
 
 
-class Place(NamedTuple):
-    """Each axis is shaped [n, 1] or [1, n]."""
+class Positions(NamedTuple):
+    """Of a tile's queries and keys, in their sequence. Each axis is shaped [n, 1] or [1, n]."""
 
-    query: Any
-    key: Any
+    query: Axis
+    key: Axis
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""From q . k to the scores of a tile: softcap, ALiBi, bias and masks, and their derivative.
+"""The score pipeline: from a tile of q . k to its scores, and back. `modify` is all of it, for every kernel.
 
 Where it can be, a positive scale is *folded*: the scores stay in the units of q . k, and one fused multiply-add in
 front of exp2 applies the scale and log2(e) and subtracts the row's maximum. Otherwise they are true logits, and the
@@ -6,75 +6,167 @@ maximum is subtracted first, since the lowest float times log2(e) overflows.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from attnkit import problem as problems
-from attnkit.backends.common.dropout import dropout_of
+from attnkit.backends.common.dropout import Dropout, dropout_of, kept, open_rng
 from attnkit.backends.common.key_bits import has_key_bits
-from attnkit.backends.common.positions import Place
+from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.sequences import Batch, Sequence
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane
-from attnkit.problem import Problem
+from attnkit.problem import SHIFTED_SCORES, UNCHANGED_SCORES, Problem
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 FILL = tl.constexpr(problems.FILL)
 
+TERMS = SHIFTED_SCORES | {"softcap", "fill_masked"}
+"""The features that `modify` knows, or leaves to the kernels."""
+FOLDABLE = UNCHANGED_SCORES | {"softcap", "alibi_slopes"}
+"""Those that it can apply in the units of q . k."""
+
 
 class Terms(NamedTuple):
     """A call's score terms. An absent one is None, and compiles away."""
 
-    scale: Any
-    cap_input: Any
+    scale: float | None = None
+    cap_input: float | None = None
     """scale / softcap."""
-    factor: Any
+    factor: float | None = None
     """What turns q . k, or its tanh, into a logit."""
-    slopes: Any
-    sinks: Any
-    bias: Any
-    mask: Any
-    q_descale: Any
-    k_descale: Any
-    v_descale: Any
-    shifts: Any
+    slopes: Strided | None = None  # (..., H, 1, 1)
+    sinks: Strided | None = None  # (H, 1, 1)
+    bias: Strided | None = None  # (..., H, Sq, Sk)
+    mask: Strided | None = None  # (..., H, Sq, Sk)
+    q_descale: Strided | None = None  # (..., H, 1, 1)
+    k_descale: Strided | None = None  # (..., Hk, 1, 1)
+    v_descale: Strided | None = None  # (..., Hk, 1, 1)
+    shifts: Strided | None = None
     """See `Problem.shifts`."""
-    dropout: Any
-    FOLDED: Any
-    BARE: Any
+    dropout: Dropout | None = None
+    FOLDED: tl.constexpr = None
+    BARE: tl.constexpr = None
     """Folded, and the scores are q . k itself wherever they are not hidden."""
-    FILLED: Any
+    FILLED: tl.constexpr = None
     """Masked scores become `FILL`."""
-    QUICK_TANH: Any
-    KEY_BITS: Any
+    QUICK_TANH: tl.constexpr = None
+    KEY_BITS: tl.constexpr = None
     """`key_bits` can read the mask."""
+
+
+class Head(NamedTuple):
+    """What the terms need of one sequence's query head. Where a tile's rows are of several heads, these are [M, 1]."""
+
+    sequence: Sequence
+    index: tl.tensor
+    slope: tl.tensor
+    """ALiBi's, in the scores' units."""
+    rng: tuple
+
+
+class Chain(NamedTuple):
+    """What `modify` leaves for the way back. Each is a tile, or the constant 1."""
+
+    gain: tl.tensor
+    """The derivative of a score by scale * q . k, before the mask."""
+    mask: tl.tensor
 
 
 def terms_of(problem: Problem) -> Terms:
     inputs, softcap = problem.inputs, problem.options.softcap
     factor = softcap or problem.scale
-    folded = not problem.additive and factor > 2**-20  # ALiBi's slopes are divided by it.
+    folded = problem.features <= FOLDABLE and factor > 2**-20  # ALiBi's slopes are divided by it.
+    tensors = ("sinks", "bias", "mask", "q_descale", "k_descale", "v_descale")
     return Terms(
-        problem.scale,
-        softcap and problem.scale / softcap,
-        factor,
-        *(broadcast(x, problem.batch_shape) for x in (inputs.alibi_slopes, inputs.sinks, inputs.bias, inputs.mask)),
-        *(broadcast(x, problem.batch_shape) for x in (inputs.q_descale, inputs.k_descale, inputs.v_descale)),
-        by_row(problem.shifts, problem.batch_shape),
-        dropout_of(inputs.rng_state, problem.options.dropout_p),
-        tl.constexpr(folded),
-        tl.constexpr(folded and not softcap and inputs.alibi_slopes is None),
-        tl.constexpr(problem.options.fill_masked),
-        tl.constexpr(problem.machine.kind == "cuda" and problem.dtype != torch.float32),
-        tl.constexpr(has_key_bits(problem)),
+        scale=problem.scale,
+        cap_input=softcap and problem.scale / softcap,
+        factor=factor,
+        slopes=broadcast(inputs.alibi_slopes, problem.batch_shape),
+        **{name: broadcast(getattr(inputs, name), problem.batch_shape) for name in tensors},
+        shifts=by_row(problem.shifts, problem.batch_shape),
+        dropout=dropout_of(inputs.rng_state, problem.options.dropout_p),
+        FOLDED=tl.constexpr(folded),
+        BARE=tl.constexpr(folded and problem.features <= UNCHANGED_SCORES),
+        FILLED=tl.constexpr(problem.options.fill_masked),
+        QUICK_TANH=tl.constexpr(problem.machine.kind == "cuda" and problem.dtype != torch.float32),
+        KEY_BITS=tl.constexpr(has_key_bits(problem)),
     )
 
 
 @triton.jit
-def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+def open_head(terms: Terms, sequence: Sequence, index: tl.tensor) -> Head:
+    slope = 0.0
+    if terms.slopes is not None:
+        slope = tl.load(plane(terms.slopes, sequence.batch, index)).to(tl.float32)
+        if terms.FOLDED:
+            slope /= terms.factor
+    return Head(sequence, index, slope, open_rng(terms.dropout, sequence, index))
+
+
+@triton.jit
+def modify(
+    products: tl.tensor,
+    terms: Terms,
+    head: Head,
+    positions: Positions,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    MASKED: tl.constexpr,
+) -> tuple:
+    """From a tile of q . k, [M, N], to its scores and their `Chain`. `bias` and `mask` broadcast to it.
+
+    A kernel that applies the mask only to some tiles, by calling `masked` itself, passes False for MASKED.
+    """
+    s, gain = products, 1.0
+    if terms.cap_input is not None:
+        s = tanh(s * terms.cap_input, terms.QUICK_TANH)
+        gain = 1 - s * s
+    if not terms.FOLDED:
+        s *= terms.factor
+    if terms.slopes is not None:
+        query, key = positions.query, positions.key
+        distance = (query.base + head.sequence.offset - key.base).to(tl.float32)
+        s -= head.slope * tl.abs(distance + (query.step - key.step).to(tl.float32))
+    if terms.bias is not None:
+        s += bias.to(tl.float32)
+    if MASKED and terms.mask is not None:
+        s = masked(s, terms, mask)
+    return s, Chain(gain, mask)
+
+
+@triton.jit
+def modify_backward(ds: tl.tensor, terms: Terms, chain: Chain) -> tl.tensor:
+    """From the scores' gradient to that of scale * q . k."""
+    return through_mask(ds, terms, chain) * chain.gain
+
+
+@triton.jit
+def through_mask(ds: tl.tensor, terms: Terms, chain: Chain) -> tl.tensor:
+    """The first step of that, which gives the bias's gradient. A filled score is a constant."""
+    return tl.where(chain.mask != 0, ds, 0.0) if terms.FILLED else ds
+
+
+@triton.jit
+def masked(s: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
+    if mask.dtype.is_floating():
+        s += mask.to(tl.float32)
+    else:
+        s = tl.where(mask != 0, s, FILL if terms.FILLED else float("-inf"))
+    return s
+
+
+@triton.jit
+def survivors(terms: Terms, head: Head, positions: Positions) -> tl.tensor:
+    """Of dropout."""
+    return kept(terms.dropout, head.rng, positions)
+
+
+@triton.jit
+def tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
     if QUICK:
         # One instruction, and as accurate as fp16.
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -93,69 +185,30 @@ def descale(factors: Strided, sequence: Sequence, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def alibi_slope(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    """The head's slope, in the scores' units."""
-    slope = 0.0
-    if terms.slopes is not None:
-        slope = tl.load(plane(terms.slopes, sequence.batch, head)).to(tl.float32)
-        if terms.FOLDED:
-            slope /= terms.factor
-    return slope
-
-
-@triton.jit
-def load_term(
-    term: Strided, batch: Batch, sequence: Sequence, head: tl.tensor, place: Place, EDGE: tl.constexpr
-) -> tl.tensor:
+def load_term(term: Strided, batch: Batch, head: Head, positions: Positions, EDGE: tl.constexpr) -> tl.tensor:
     """A tile of a mask or bias, with an axis of size 1 where it broadcasts. EDGE: the keys may run past the last."""
-    pointers = plane(term, sequence.batch, head)
-    if term.BY_ROW:
-        rows = sequence.queries if batch.score_rows is None else tl.minimum(sequence.queries, batch.score_rows)
-        pointers += tl.minimum(place.query.at, rows - 1) * term.row
-    if not term.BY_COLUMN:
-        tile = tl.load(pointers)
-    elif EDGE:
-        tile = tl.load(pointers + place.key.at * term.column, mask=place.key.at < sequence.key_end, other=0)
-    else:
-        tile = tl.load(pointers + place.key.at * term.column)
+    tile = 1
+    if term is not None:
+        sequence, keys = head.sequence, positions.key.at
+        pointers = plane(term, sequence.batch, head.index)
+        if term.BY_ROW:
+            rows = sequence.queries if batch.score_rows is None else tl.minimum(sequence.queries, batch.score_rows)
+            pointers += tl.minimum(positions.query.at, rows - 1) * term.row
+        if not term.BY_COLUMN:
+            tile = tl.load(pointers)
+        elif EDGE:
+            tile = tl.load(pointers + keys * term.column, mask=keys < sequence.key_end, other=0)
+        else:
+            tile = tl.load(pointers + keys * term.column)
     return tile
 
 
 @triton.jit
-def capped(products: tl.tensor, terms: Terms) -> tl.tensor:
-    """The softcap, short of its final factor."""
-    return products if terms.cap_input is None else _tanh(products * terms.cap_input, terms.QUICK_TANH)
-
-
-@triton.jit
-def with_terms(
-    s: tl.tensor, terms: Terms, sequence: Sequence, place: Place, slope: tl.tensor, bias: tl.tensor
+def only_visible(
+    s: tl.tensor, batch: Batch, sequence: Sequence, positions: Positions, key_stop: tl.tensor
 ) -> tl.tensor:
-    """The scores, given what `capped` returned and a tile of the bias or None."""
-    if not terms.FOLDED:
-        s *= terms.factor
-    if terms.slopes is not None:
-        distance = (place.query.base + sequence.offset - place.key.base).to(tl.float32)
-        s -= slope * tl.abs(distance + (place.query.step - place.key.step).to(tl.float32))
-    if bias is not None:
-        s += bias.to(tl.float32)
-    return s
-
-
-@triton.jit
-def masked(s: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
-    """Applies a tile of the mask."""
-    if mask.dtype.is_floating():
-        s += mask.to(tl.float32)
-    else:
-        s = tl.where(mask != 0, s, FILL if terms.FILLED else float("-inf"))
-    return s
-
-
-@triton.jit
-def only_visible(s: tl.tensor, batch: Batch, sequence: Sequence, place: Place, key_stop: tl.tensor) -> tl.tensor:
     """Hides the keys from `key_stop` on, those before the key range, and those outside each query's window."""
-    query, key = place.query, place.key
+    query, key = positions.query, positions.key
     if key.at.shape[0] == 1:  # Each row sees a range of the keys across it...
         high = key_stop if batch.right is None else tl.minimum(key_stop, query.at + sequence.ahead + 1)
         visible = key.step < high - key.base
@@ -175,37 +228,14 @@ def only_visible(s: tl.tensor, batch: Batch, sequence: Sequence, place: Place, k
 
 @triton.jit
 def scores_of(
-    products: tl.tensor,
-    batch: Batch,
-    terms: Terms,
-    sequence: Sequence,
-    head: tl.tensor,
-    place: Place,
-    slope: tl.tensor,
-    EDGE: tl.constexpr,
+    products: tl.tensor, batch: Batch, terms: Terms, head: Head, positions: Positions, EDGE: tl.constexpr
 ) -> tuple:
-    """All of the above, with the terms read from global memory: the scores, and what the two functions below need."""
-    tanh = capped(products, terms)
-    if terms.bias is None:
-        s = with_terms(tanh, terms, sequence, place, slope, None)
-    else:
-        s = with_terms(tanh, terms, sequence, place, slope, load_term(terms.bias, batch, sequence, head, place, EDGE))
-    mask = 1
-    if terms.mask is not None:
-        mask = load_term(terms.mask, batch, sequence, head, place, EDGE)
-        s = masked(s, terms, mask)
+    """`modify`, with the terms read from global memory, and at an EDGE `only_visible`."""
+    bias, mask = (
+        load_term(terms.bias, batch, head, positions, EDGE),
+        load_term(terms.mask, batch, head, positions, EDGE),
+    )
+    s, chain = modify(products, terms, head, positions, bias, mask, True)
     if EDGE:
-        s = only_visible(s, batch, sequence, place, sequence.key_end)
-    return s, tanh, mask
-
-
-@triton.jit
-def through_mask(ds: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
-    """The gradient of the scores before the mask, which is also the bias's. A filled score is a constant."""
-    return tl.where(mask != 0, ds, 0.0) if terms.FILLED else ds
-
-
-@triton.jit
-def through_cap(ds: tl.tensor, terms: Terms, tanh: tl.tensor) -> tl.tensor:
-    """The gradient of q . k, short of the scale, given what `capped` returned."""
-    return ds if terms.cap_input is None else ds * (1 - tanh * tanh)
+        s = only_visible(s, batch, head.sequence, positions, head.sequence.key_end)
+    return s, chain

@@ -1,104 +1,102 @@
 """Where each sequence lies, and which of its keys each query may see."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnkit.backends.common.strided import Strided, broadcast, plane
 from attnkit.problem import Problem
-from attnkit.runtime.launch import Long
-from attnkit.runtime.view import View
-
-
-class Edges(NamedTuple):
-    """A `cu_seqlens`."""
-
-    pointer: Any
-    stride: Any
+from attnkit.runtime.compiler import Long
 
 
 class Batch(NamedTuple):
     """A call's geometry. An absent option is None, and compiles away."""
 
-    size: Any
-    heads: Any
-    group: Any
-    queries: Any
-    keys: Any
-    query_edges: Any
-    key_edges: Any
-    score_rows: Any
+    size: int
+    heads: int
+    group: int
+    queries: int
+    keys: int
+    query_edges: tl.tensor | None
+    """(B + 2,): `cu_seqlens_q` as `check_edges.py` hands it on."""
+    key_edges: tl.tensor | None
+    verdicts: tl.tensor | None = None
+    """With the next two, see `Faults`."""
+    note: tl.tensor | None = None
+    rotary_room: int | None = None
+    score_rows: int | None = None
     """The extent of a packed batch's mask or bias."""
-    score_columns: Any
-    left: Any
-    right: Any
-    bottom_right: Any
+    score_columns: int | None = None
+    left: Long | None = None
+    right: Long | None = None
+    bottom_right: int = 1
     """1 if Sk - Sq is added to `q_offset`, else 0."""
-    q_offset: Any
-    q_offsets: Any
-    key_start: Any
-    key_end: Any
-    appended: Any
+    q_offset: Long = Long(0)
+    q_offsets: Strided | None = None  # (..., 1, 1, 1), like the next two
+    key_start: Strided | None = None
+    key_end: Strided | None = None
+    appended: int | None = None
     """For a cache: the new keys, which `key_end` does not count yet."""
-    LATE_START: Any
+    LATE_START: tl.constexpr = tl.constexpr(False)
     """Whether a sequence's `key_start` may be more than 0."""
 
 
 class Sequence(NamedTuple):
-    """One sequence. Positions count from its own first query and key.
+    """One sequence, in scalars. Positions count from its own first query and key.
 
-    A packed batch has two more, numbered -1 and B, for the tokens before and after the caller's sequences. They are
-    not `real` and see no key, so the kernels fill them with zeros as they would any empty row.
+    A packed batch has one more, numbered B, for the tokens after the caller's sequences. It is not `real` and sees no
+    key, so the kernels fill it with zeros as they would any empty row.
     """
 
-    number: Any
-    batch: Any
+    number: tl.tensor
+    batch: tl.tensor
     """`number`, made safe to index with."""
-    real: Any
-    query_begin: Any
-    queries: Any
-    key_begin: Any
-    keys: Any
-    key_start: Any
+    real: tl.tensor
+    query_begin: tl.tensor
+    queries: tl.tensor
+    key_begin: tl.tensor
+    keys: tl.tensor
+    key_start: tl.tensor
     """Only the keys from here up to `key_end` exist."""
-    key_end: Any
-    offset: Any
-    behind: Any
+    key_end: tl.tensor
+    offset: tl.tensor
+    behind: tl.tensor
     """Query i sees the keys from i + behind to i + ahead."""
-    ahead: Any
+    ahead: tl.tensor
 
 
 def batch_of(problem: Problem) -> Batch:
     inputs, options = problem.inputs, problem.options
-
-    def edges(view: View | None) -> Edges | None:
-        return None if view is None else Edges(view, Long(view.strides[0]))
-
-    return Batch(
-        problem.batch,
-        problem.heads,
-        problem.group,
-        problem.queries,
-        problem.keys,
-        edges(inputs.cu_seqlens_q),
-        edges(inputs.cu_seqlens_k),
-        options.max_seqlen_q,
-        options.max_seqlen_k,
-        None if options.left is None else Long(options.left),
-        None if options.right is None else Long(options.right),
-        int(options.q_offset is None and inputs.q_offset is None),
-        Long(options.q_offset or 0),
-        *(broadcast(view, problem.batch_shape) for view in (inputs.q_offset, inputs.key_start, inputs.key_end)),
-        options.appended,
-        tl.constexpr(inputs.key_start is not None or None not in (options.appended, options.left)),
+    return bare_batch(problem)._replace(
+        note=problem.faults.note,
+        rotary_room=problem.faults.rotary_room,
+        score_rows=options.max_seqlen_q,
+        score_columns=options.max_seqlen_k,
+        left=None if options.left is None else Long(options.left),
+        right=None if options.right is None else Long(options.right),
+        bottom_right=int(options.q_offset is None and inputs.q_offset is None),
+        q_offset=Long(0 if options.q_offset is None else options.q_offset),
+        q_offsets=broadcast(inputs.q_offset, problem.batch_shape),
+        key_start=broadcast(inputs.key_start, problem.batch_shape),
+        key_end=broadcast(inputs.key_end, problem.batch_shape),
+        appended=options.appended,
+        LATE_START=tl.constexpr(inputs.key_start is not None or None not in (options.appended, options.left)),
     )
 
 
 def bare_batch(problem: Problem) -> Batch:
     """For a pass that only needs to find the queries. Leaving out the rest saves compiling it for each option."""
-    unused = ("score_rows", "score_columns", "left", "right", "q_offsets", "key_start", "key_end", "appended")
-    return batch_of(problem)._replace(**dict.fromkeys(unused), LATE_START=tl.constexpr(False))
+    return Batch(
+        size=problem.batch,
+        heads=problem.heads,
+        group=problem.group,
+        queries=problem.queries,
+        keys=problem.keys,
+        query_edges=problem.inputs.cu_seqlens_q,
+        key_edges=problem.inputs.cu_seqlens_k,
+        verdicts=problem.faults.verdicts,
+    )
 
 
 @triton.jit
@@ -107,34 +105,27 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def edge(edges: Edges, number: tl.tensor, size: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """The first token of a packed sequence, for any number from -1 to size + 1. Never outside the tensor."""
-    at = tl.load(edges.pointer + clamp(number, 0, size) * edges.stride)
-    return tl.where(number < 0, 0, tl.where(number > size, total, clamp(at, 0, total)))
-
-
-@triton.jit
-def _span(edges: Edges, number: tl.tensor, size: tl.tensor, total: tl.tensor) -> tuple:
+def _span(edges: tl.tensor, number: tl.tensor, total: tl.tensor) -> tuple:
     if edges is None:
         begin, length = number * 0, total
     else:
-        begin = edge(edges, number, size, total)
-        length = tl.maximum(edge(edges, number + 1, size, total) - begin, 0)
+        begin = tl.load(edges + number)
+        length = tl.load(edges + number + 1) - begin
     return begin, length
 
 
 @triton.jit
 def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
-    index = number if batch.query_edges is None else clamp(number, 0, batch.size - 1)
+    index = number if batch.query_edges is None else tl.minimum(number, batch.size - 1)
     real = index == number
-    query_begin, queries = _span(batch.query_edges, number, batch.size, batch.queries)
-    key_begin, keys = _span(batch.key_edges, number, batch.size, batch.keys)
+    query_begin, queries = _span(batch.query_edges, number, batch.queries)
+    key_begin, keys = _span(batch.key_edges, number, batch.keys)
 
     key_start = _bound(batch.key_start, index, number * 0, keys)
     key_end = tl.where(real, _bound(batch.key_end, index, keys, keys), 0)
     if batch.appended is not None:
         keys = tl.minimum(key_end + batch.appended, keys)
-        key_end = keys
+        key_end = tl.where(real, keys, 0)
     if batch.score_columns is not None:
         key_end = tl.minimum(key_end, batch.score_columns)
 
@@ -148,6 +139,24 @@ def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     offset = clamp(offset, -(2**30), 2**30)
     return Sequence(
         number, index, real, query_begin, queries, key_begin, keys, key_start, key_end, offset, behind, ahead
+    )
+
+
+@triton.jit
+def with_key_end(s: Sequence, key_end: tl.tensor) -> Sequence:
+    return Sequence(
+        s.number,
+        s.batch,
+        s.real,
+        s.query_begin,
+        s.queries,
+        s.key_begin,
+        s.keys,
+        s.key_start,
+        key_end,
+        s.offset,
+        s.behind,
+        s.ahead,
     )
 
 

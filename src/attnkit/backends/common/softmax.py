@@ -1,30 +1,39 @@
-"""The online softmax, and its replay in the backward.
+"""The online softmax, and how the backward recomputes its probabilities.
 
 A row's maximum, and the `shift` that the backward subtracts, are in powers of 2 where the scale is folded and in
 powers of e where it is not.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from attnkit.backends.common.dropout import dropped, keep_scale
-from attnkit.backends.common.scores import LN2, LOG2E, Terms
+from attnkit.backends.common.scores import LN2, LOG2E, Terms, descale
 from attnkit.backends.common.sequences import Sequence, query_origin
-from attnkit.backends.common.strided import plane
+from attnkit.backends.common.strided import Strided, by_row, plane, store_rows
+from attnkit.problem import Outputs, Problem
+from attnkit.runtime.view import View
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 """A row's maximum starts here and not at -inf, so that a row which has seen no key never computes -inf + inf."""
 
+LARGEST = tl.constexpr(2.0**21)
+"""Of a row's maximum. Beyond it, its rounding error reaches exp2 and the backward. Additive calls keep `lse_rest`."""
+
 
 class Results(NamedTuple):
-    """Where a forward writes. Each is `Strided`."""
+    """Where a forward writes."""
 
-    out: Any
-    lse: Any
-    lse_rest: Any
+    out: Strided | None  # (..., H, Sq, Dv), or None where TMA stores it
+    lse: Strided  # (..., H, Sq, 1)
+    lse_rest: Strided | None
+
+
+def results_of(problem: Problem, outputs: Outputs[View], out: Strided | None) -> Results:
+    return Results(out, by_row(outputs.lse, problem.batch_shape), by_row(outputs.lse_rest, problem.batch_shape))
 
 
 @triton.jit
@@ -38,7 +47,7 @@ def in_powers(s: tl.tensor, terms: Terms) -> tl.tensor:
 
 
 @triton.jit
-def absorb(s: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, terms: Terms) -> tuple:
+def softmax_step(s: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, terms: Terms) -> tuple:
     """Takes in a tile of scores. Returns their weights, the factor that shrinks earlier ones, and the new maximum."""
     new_max = tl.maximum(row_max, in_powers(tile_max, terms))
     return power(in_powers(s, terms) - new_max[:, None], terms), power(row_max - new_max, terms), new_max
@@ -51,7 +60,7 @@ def row_shift(terms: Terms, sequence: Sequence, head: tl.tensor, rows: tl.tensor
 
 
 @triton.jit
-def conclude(
+def softmax_epilogue(
     row_max: tl.tensor,
     row_sum: tl.tensor,
     terms: Terms,
@@ -62,6 +71,8 @@ def conclude(
 ) -> tl.tensor:
     """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
     gain, live = keep_scale(terms.dropout), rows < sequence.queries
+    if results.lse_rest is None:
+        row_sum = tl.where((tl.abs(row_max) > LARGEST) & (row_max != LOWEST), float("nan"), row_sum)
     if terms.shifts is not None:
         shift = row_shift(terms, sequence, head, rows) * (LOG2E if terms.FOLDED else 1.0)
         row_max = tl.where(row_sum == 0, row_max, row_max + shift)
@@ -84,13 +95,33 @@ def conclude(
 
 
 @triton.jit
+def store_output(
+    out: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    terms: Terms,
+    results: Results,
+    sequence: Sequence,
+    heads: tl.tensor,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+) -> None:
+    """The whole epilogue, for an accumulator [M, DV] in plain Triton. `heads` is one head, or one for each row."""
+    gain = softmax_epilogue(row_max, row_sum, terms, results, sequence, heads, rows)
+    gain *= descale(terms.v_descale, sequence, kv_head)
+    origin = query_origin(results.out, sequence, heads if len(heads.shape) == 0 else heads[:, None])
+    columns = tl.arange(0, out.shape[1])[None, :]
+    store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out * gain[:, None])
+
+
+@triton.jit
 def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
-    """What `replay` subtracts. An empty row gets +inf, which makes every probability 0."""
+    """What `recompute_p` subtracts. An empty row gets +inf, which makes every probability 0."""
     return tl.where(lse == float("-inf"), float("inf"), lse * LOG2E if terms.FOLDED else lse)
 
 
 @triton.jit
-def replay(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
+def recompute_p(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
     """The probabilities. `rest` is `lse_rest` in powers of 2."""
     return tl.exp2(in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
 

@@ -1,28 +1,29 @@
 """A tensor as a kernel addresses it: (batch..., head, row, column), in any strides."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkit.runtime.launch import Long, Multiple
+from attnkit.runtime.compiler import Long, Multiple
 from attnkit.runtime.view import ALIGNMENT, Shape, View
 
 
 class Strided(NamedTuple):
-    pointer: Any
-    batch_sizes: Any
+    pointer: tl.tensor
+    batch_sizes: tuple[int, ...]
     """The batch axes that could not be merged, innermost first and without the outermost."""
-    batch_strides: Any
-    head: Any
-    row: Any
-    column: Any
-    width: Any
-    NARROW: Any
+    batch_strides: tuple[Multiple, ...]
+    head: Multiple
+    """A stride, like the next two."""
+    row: Multiple
+    column: Long | tl.constexpr
+    width: Multiple | int = 0
+    NARROW: tl.constexpr = tl.constexpr(False)
     """It has `width` columns, which is less than a tile."""
-    BY_ROW: Any
+    BY_ROW: tl.constexpr = tl.constexpr(True)
     """False where a mask or bias broadcasts, like the next."""
-    BY_COLUMN: Any
+    BY_COLUMN: tl.constexpr = tl.constexpr(True)
 
 
 def strided(view: View, batch_shape: Shape, tile_width: int) -> Strided:
@@ -30,7 +31,7 @@ def strided(view: View, batch_shape: Shape, tile_width: int) -> Strided:
     vector = ALIGNMENT // view.dtype.itemsize
     width = view.shape[-1]
     # With other widths, whether the strides are aligned could change with the length, and so would the kernel.
-    factor = vector if view.tidy and width % vector == 0 else 1
+    factor = vector if view.aligned_rows and width % vector == 0 else 1
     whole = _strided(view, batch_shape, factor)
     return whole._replace(width=Multiple(width, factor), NARROW=tl.constexpr(width < tile_width))
 
@@ -40,7 +41,7 @@ def broadcast(view: View | None, batch_shape: Shape) -> Strided | None:
     if view is None:
         return None
     by_row, by_column = view.step(-2) != 0, view.step(-1) != 0
-    whole = _strided(view, batch_shape, ALIGNMENT // view.dtype.itemsize if by_column and view.tidy else 1)
+    whole = _strided(view, batch_shape, ALIGNMENT // view.dtype.itemsize if by_column and view.aligned_rows else 1)
     return whole._replace(BY_ROW=tl.constexpr(by_row), BY_COLUMN=tl.constexpr(by_column))
 
 
@@ -53,7 +54,7 @@ def _strided(view: View, batch_shape: Shape, factor: int) -> Strided:
     sizes, strides = zip(*view.batch_axes(batch_shape), strict=True)
     head, row, *batch = (Multiple(Long(stride), factor) for stride in (view.step(-3), view.step(-2), *strides))
     column = tl.constexpr(1) if view.strides[-1] == 1 or view.shape[-1] == 1 else Long(view.strides[-1])
-    return Strided(view, sizes[:-1], tuple(batch), head, row, column, 0, *map(tl.constexpr, (False, True, True)))
+    return Strided(view, batch_sizes=sizes[:-1], batch_strides=tuple(batch), head=head, row=row, column=column)
 
 
 @triton.jit

@@ -4,11 +4,13 @@ parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can
 scores, and loops.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
 """
 
-from attnkit.backends.cpu import cache, fused, loops, tiling
-from attnkit.problem import Appendix, Gradients, Outputs, Problem, Saved
+from attnkit.backends.cpu import cache, fused, loops, scores, tiling
+from attnkit.problem import Gradients, NewKV, Outputs, Problem, Saved
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
+
+FEATURES = scores.TERMS
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -24,9 +26,14 @@ def describe(problem: Problem) -> str:
     return f"{tiles}; PyTorch's fused kernel for clear tiles and a window's band" if fused.takes(problem) else tiles
 
 
-def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: bool) -> View:
-    q = appendix.rotary_cos and plan.empty(problem.inputs.q.shape, problem.dtype)
-    plan.call(cache.append, problem, problem.inputs, appendix, interleaved, q)
+def check_values(plan: Plan, problem: Problem) -> Problem:
+    """The planner has them read on the host."""
+    return problem
+
+
+def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) -> View:
+    q = new.rotary_cos and plan.empty(problem.inputs.q.shape, problem.dtype)
+    plan.call(cache.append, problem, problem.inputs, new, interleaved, q)
     return q or problem.inputs.q
 
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.cpu.fused import by_key_head
+from attnkit.runtime import internals
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1)."""
     group = q.shape[-3] // k.shape[-3]
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+    out, lse = internals.cpu_attention(
         _queries(q, hidden, group), _keys(k, hidden), _keys(v, hidden), attn_mask=_mask(q, hidden, group), scale=scale
     )
     return _rows(out, q, group), _rows(lse[..., None], q, group)
@@ -27,9 +28,7 @@ def backward(
     group = q.shape[-3] // k.shape[-3]
     dout, queries, out, lse = (_queries(x, hidden, group) for x in (dout, q, out, lse))
     operands = (dout, queries, _keys(k, hidden), _keys(v, hidden), out, lse[..., 0])
-    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *operands, 0.0, False, attn_mask=_mask(q, hidden, group), scale=scale
-    )
+    dq, dk, dv = internals.cpu_attention_backward(*operands, 0.0, False, attn_mask=_mask(q, hidden, group), scale=scale)
     return _rows(dq, q, group), _overlapped(dk, k, len(hidden)), _overlapped(dv, v, len(hidden))
 
 

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from attnkit.backends.cpu.e4m3 import to_e4m3
-from attnkit.problem import Appendix, Inputs, Problem
+from attnkit.backends.cpu.e4m3 import LARGEST, to_e4m3
+from attnkit.backends.cpu.parts import is_padding
+from attnkit.problem import Inputs, NewKV, Problem
 
 
-def append(
-    problem: Problem, inputs: Inputs[Tensor], appendix: Appendix[Tensor], interleaved: bool, q: Tensor | None
-) -> None:
+def append(problem: Problem, inputs: Inputs[Tensor], new: NewKV[Tensor], interleaved: bool, q: Tensor | None) -> None:
     """Writes the rotated queries to `q`."""
-    k, v, cos, sin = appendix
+    k, v, cos, sin = new.new_k, new.new_v, new.rotary_cos, new.rotary_sin
     assert k is not None and v is not None and inputs.key_end is not None
     lengths = inputs.key_end.reshape(-1, 1).expand(problem.batch, 1).long()
     at = lengths + torch.arange(k.shape[-2], device="cpu")
@@ -26,11 +25,13 @@ def append(
         rows, at = inputs.block_table[:, 0, 0].gather(1, at // page), at % page
     elif inputs.cache_batch_idx is not None:
         rows = inputs.cache_batch_idx.reshape(-1, 1)
-    for cache, new, descale in ((inputs.k, k, inputs.k_descale), (inputs.v, v, inputs.v_descale)):
+    rows, written = rows.expand(at.shape), ~is_padding(problem, inputs)
+    for cache, x, descale in ((inputs.k, k, inputs.k_descale), (inputs.v, v, inputs.v_descale)):
         if cache.dtype.itemsize == 1:
-            new = new if new.dtype == cache.dtype else to_e4m3(new.float() / (1 if descale is None else descale))
-            cache, new = cache.view(torch.uint8), new.view(torch.uint8)
-        cache[rows, :, at] = new.transpose(1, 2).to(cache.dtype)
+            if x.dtype != cache.dtype:  # Only an infinity that was there before becomes NaN.
+                x = to_e4m3((x.float() / (1 if descale is None else descale)).clamp(-LARGEST, LARGEST) + x * 0)
+            cache, x = cache.view(torch.uint8), x.view(torch.uint8)
+        cache[rows[written], :, at[written]] = x.transpose(1, 2)[written].to(cache.dtype)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rounding to e4m3, with the scales that `passes/quantise.py` describes."""
+"""Rounding to e4m3, with the scales that `side_kernels/quantise.py` describes."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ LARGEST = torch.finfo(E4M3).max
 
 
 def to_e4m3(x: Tensor) -> Tensor:
-    return x.clamp(-LARGEST, LARGEST).to(E4M3)
+    """Finite numbers saturate. e4m3 has no infinity, so that is NaN."""
+    return (x.clamp(-LARGEST, LARGEST) + x * 0).to(E4M3)
 
 
 def rounded(q: Tensor, k: Tensor, v: Tensor, keys: slice, centred: bool) -> tuple[Tensor, ...]:
@@ -26,4 +27,4 @@ def rounded(q: Tensor, k: Tensor, v: Tensor, keys: slice, centred: bool) -> tupl
 
 def _round(x: Tensor, counted: Tensor, axes: tuple[int, ...]) -> Tensor:
     scale = (counted.nan_to_num(0, 0, 0).abs().amax(axes, keepdim=True) / LARGEST).clamp_min(2**-100)
-    return to_e4m3(x / scale).to(x.dtype).where(x.isfinite(), torch.nan) * scale
+    return to_e4m3(x / scale).to(x.dtype) * scale

@@ -3,21 +3,20 @@
 import torch
 from torch import Tensor
 
-from attnkit.problem import Problem
+from attnkit.problem import BLOCKS, PAGES, PLAIN, RANGES, Problem
+from attnkit.runtime import internals
+
+FEATURES = PLAIN | RANGES | BLOCKS | PAGES | {"sinks", "bool_mask", "q_descale", "k_descale", "v_descale"}
 
 
 def takes(problem: Problem) -> bool:
-    options = problem.options
-    terms = problem.additive or problem.inputs.alibi_slopes is not None or options.softcap or options.dropout_p > 0
-    return not terms and not options.fp8 and problem.inputs.run_count is None and problem.dim == problem.v_dim
+    return problem.features <= FEATURES and problem.dim == problem.v_dim
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1)."""
     group = q.shape[-3] // k.shape[-3]
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        _queries(q, group), _keys(k, group), _keys(v, group), scale=scale
-    )
+    out, lse = internals.cpu_attention(_queries(q, group), _keys(k, group), _keys(v, group), scale=scale)
     return out.reshape(q.shape), lse.reshape(*q.shape[:-1], 1)
 
 
@@ -27,7 +26,7 @@ def backward(
     """These keys' share of dq, and these queries' share of dk and dv."""
     group = q.shape[-3] // k.shape[-3]
     dout, queries, out, lse = (_queries(x, group) for x in (dout, q, out, lse))
-    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    dq, dk, dv = internals.cpu_attention_backward(
         dout, queries, _keys(k, group), _keys(v, group), out, lse[..., 0], 0.0, False, scale=scale
     )
     if group > 1:

@@ -112,7 +112,7 @@ def _score_gradient(
     scorer: Scorer, tile: Tile, saved: Saved[Tensor], shift: Tensor, dbias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The probabilities after dropout, and the gradient of the scaled products. Adds the tile's share to `dbias`."""
-    scores, keep = scorer.scores(tile), scorer.keep_factors(tile)
+    scores, keep = scorer.scores(tile, with_gain=True), scorer.keep_factors(tile)
     p = _repeated(_normalise(scores.values, saved.lse, saved.lse_rest), tile)
     dp = times(saved.dout, scorer.v[..., tile.columns, :].mT)
     ds = (dp if keep is None else dp.mul_(keep)).sub_(shift).mul_(p)
@@ -121,8 +121,8 @@ def _score_gradient(
     if dbias is not None:
         share = scorer.part.of_scores(dbias, tile.rows, tile.columns)
         share += ds.sum_to_size(share.shape)
-    if scores.tanh is not None:
-        ds.addcmul_(ds, scores.tanh.square_(), value=-1)
+    if scores.gain is not None:
+        ds *= scores.gain
     return p if keep is None else p.mul_(keep), ds
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnkit.problem import Inputs, Problem
 from attnkit.runtime.view import Shape
 
-FAR = 2**61
+FURTHEST = 2**61
 """An offset is clamped to this, so that a distance fits in 64 bits."""
 
 
@@ -77,6 +77,14 @@ def parts(problem: Problem, inputs: Inputs[Tensor], most_heads: int) -> Iterator
         yield Part(tuple(batch), slice(kv_heads.start * group, kv_heads.stop * group), kv_heads, extents[first])
 
 
+def is_padding(problem: Problem, inputs: Inputs[Tensor]) -> Tensor:
+    """(B,): the sequences in a cache that have length 0 and the page -1. They have no keys, not even new ones."""
+    table = inputs.cache_batch_idx if inputs.block_table is None else inputs.block_table
+    if table is None or inputs.key_end is None:
+        return torch.zeros(problem.batch, dtype=torch.bool, device="cpu")
+    return ((inputs.key_end == 0) & (table[..., :1] == -1)).flatten().expand(problem.batch)
+
+
 def _extents(problem: Problem, inputs: Inputs[Tensor]) -> list[Extent]:
     def rows(edges: Tensor | None, total: int) -> list[slice]:
         if edges is None:
@@ -89,17 +97,22 @@ def _extents(problem: Problem, inputs: Inputs[Tensor]) -> list[Extent]:
         return torch.broadcast_to(x, (*problem.batch_shape, 1, 1, 1)).flatten().tolist()
 
     extents = []
-    for q_rows, k_rows, offset, start, end in zip(
+    for q_rows, k_rows, offset, start, end, padding in zip(
         rows(inputs.cu_seqlens_q, problem.queries),
         rows(inputs.cu_seqlens_k, problem.keys),
         values(inputs.q_offset, problem.options.q_offset),
         values(inputs.key_start, None),
         values(inputs.key_end, None),
+        is_padding(problem, inputs).tolist(),
         strict=True,
     ):
         queries, keys = q_rows.stop - q_rows.start, k_rows.stop - k_rows.start
         if problem.options.appended is not None:
-            keys = end = (end or 0) + problem.options.appended
-        offset = keys - queries if offset is None else max(-FAR, min(offset, FAR))
-        extents.append(Extent(q_rows, k_rows, offset, start or 0, keys if end is None else min(end, keys)))
+            keys = end = 0 if padding else (end or 0) + problem.options.appended
+        offset = keys - queries if offset is None else max(-FURTHEST, min(offset, FURTHEST))
+        extents.append(
+            Extent(
+                q_rows, k_rows, offset, min(max(start or 0, 0), keys), keys if end is None else min(max(end, 0), keys)
+            )
+        )
     return extents

@@ -8,14 +8,17 @@ from torch import Tensor
 from attnkit.backends.cpu import dropout, e4m3
 from attnkit.backends.cpu.parts import Part, cut
 from attnkit.backends.cpu.tiling import Tile
-from attnkit.problem import FILL, Inputs, Problem, drop_rule
+from attnkit.problem import FILL, SHIFTED_SCORES, Inputs, Problem, drop_rule
+
+TERMS = SHIFTED_SCORES | {"softcap", "fill_masked"}
+"""The features that `Scorer` knows, or leaves to the loops."""
 
 
 class Scores(NamedTuple):
     values: Tensor
     """-inf where hidden."""
-    tanh: Tensor | None
-    """Under a softcap, which needs it again for its gradient."""
+    gain: Tensor | None
+    """Their derivative by scale * q . k, before the mask. None stands for 1."""
     filled: Tensor | None
     """True where `FILL` stands in for the score, which then has no gradient."""
 
@@ -41,7 +44,9 @@ class Scorer:
         self.lost = None
         if problem.options.fp8:
             keys = slice(part.extent.key_start, part.extent.key_end)
-            self.q, self.k, self.v, self.lost = e4m3.rounded(self.q, self.k, self.v, keys, not problem.options.softcap)
+            self.q, self.k, self.v, self.lost = e4m3.rounded(
+                self.q, self.k, self.v, keys, problem.features <= SHIFTED_SCORES
+            )
         self.streams = None
         self.threshold, self.keep_scale = drop_rule(problem.options.dropout_p)
         if problem.options.dropout_p > 0:
@@ -54,7 +59,7 @@ class Scorer:
         table, rows, part = self.inputs.block_table, self.inputs.cache_batch_idx, self.part
         if table is not None:
             pages = table[part.batch[0], 0, 0, : -(-part.extent.key_end // x.shape[-2])]
-            return x[:, part.kv_heads][pages].transpose(1, 2).flatten(2, 3)
+            return x[:, part.kv_heads][pages.clamp(0, len(x) - 1)].transpose(1, 2).flatten(2, 3)
         if rows is not None:
             return x[:, part.kv_heads, : part.extent.key_end][rows.flatten().expand(self.problem.batch)[part.batch]]
         return part.of_keys(x)[..., : part.extent.key_end, :]
@@ -65,15 +70,15 @@ class Scorer:
             return x
         return x * cut(descale, (*self.part.batch, heads, slice(None), slice(None))).to(x.dtype)
 
-    def scores(self, tile: Tile) -> Scores:
+    def scores(self, tile: Tile, with_gain: bool = False) -> Scores:
         problem, inputs, part = self.problem, self.inputs, self.part
         rows, columns, hidden, _ = tile
         values = times(self.q[..., rows, :], self.k[..., columns, :].mT)
         values = (values if self.lost is None else values.add_(self.lost[..., rows, :])).mul_(problem.scale)
-        tanh = filled = None
+        gain = filled = None
         if cap := problem.options.softcap:
             tanh = values.div_(cap).tanh_()
-            values = tanh * cap
+            values, gain = tanh * cap, 1 - tanh.square_() if with_gain else None
         if inputs.alibi_slopes is not None:
             positions = torch.arange(rows.start, rows.stop, device="cpu") + part.extent.offset
             distance = (positions[:, None] - torch.arange(columns.start, columns.stop, device="cpu")).abs_()
@@ -86,7 +91,7 @@ class Scorer:
             values.masked_fill_(filled, FILL)
         if hidden is not None:
             values.masked_fill_(hidden, -torch.inf)
-        return Scores(values, tanh, filled)
+        return Scores(values, gain, filled)
 
     def dropped(self, tile: Tile) -> Tensor | None:
         if self.streams is None:

@@ -6,19 +6,30 @@ import warnings
 import torch
 import triton
 
+from attnkit.backends.common.scores import TERMS
+from attnkit.backends.common.split_kv import is_decode
 from attnkit.backends.side_kernels.cache_append import append
+from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.backends.triton.tuning import is_short
-from attnkit.problem import E4M3, Gradients, Outputs, Problem, Saved
+from attnkit.problem import BLOCKS, E4M3, LISTS, PAGES, Gradients, Outputs, Problem, Saved
+from attnkit.runtime.compiler import TRITON_VERSIONS, is_known_triton
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
-__all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+__all__ = [
+    "FEATURES",
+    "append",
+    "backward",
+    "check_values",
+    "declines",
+    "describe",
+    "forward",
+    "probabilities",
+    "unavailable",
+]
 
-TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
-"""Gluon changes between releases, so the kernels are imported only once the version is known to be one of these."""
-
+FEATURES = TERMS - PAGES - (LISTS - BLOCKS)
 MAX_HEAD_SIZE = 256
 
 
@@ -32,7 +43,8 @@ def unavailable(machine: Machine) -> str | None:
 
 @functools.cache
 def _wrong_triton() -> str | None:
-    if ".".join(triton.__version__.split(".")[:2]) in TRITON_VERSIONS:
+    """Gluon changes between releases, so the kernels are imported only once the version is known to suit them."""
+    if is_known_triton():
         return None
     reason = f"Triton is {triton.__version__}, and it needs {TRITON_VERSIONS[0]} to {TRITON_VERSIONS[-1]}"
     warnings.warn(f"attnkit's Hopper back end is off: {reason}. The slower portable kernels will serve.", stacklevel=1)
@@ -47,11 +59,9 @@ def declines(problem: Problem) -> str | None:
     inputs, options = problem.inputs, problem.options
     if inputs.k.dtype == E4M3 and (inputs.q.dtype != E4M3 or size > 128):
         return "it takes e4m3 only for q, k and v together, at head sizes up to 128"
-    if inputs.run_count is not None:
-        return "the pattern has lists, and it takes block maps"
-    if problem.indirect or (options.num_splits or 1) > 1:
-        return "it takes no block_table, cache_batch_idx or num_splits"
-    if options.backend is None and not problem.empty and is_short(problem):
+    if options.num_splits is not None and options.num_splits > 1:
+        return "it does not split the keys"
+    if options.backend is None and not problem.empty and is_decode(problem):
         return "there are few queries, and the portable kernel can pack their heads and split the keys"
     return None
 

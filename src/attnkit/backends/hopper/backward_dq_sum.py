@@ -8,7 +8,7 @@ Each piece has a counter. Whoever comes first stores and does not add, so the bu
 repeatable sum, the counter admits the key tiles in rising order.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,13 +16,15 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkit.backends.common.schedule import Schedule, lane_by_lane, lane_tiles, lanes, query_work
+from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.schedule import Schedule, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.sequences import Batch, bare_batch, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, store_rows, strided
 from attnkit.backends.hopper.versions import barrier
 from attnkit.backends.side_kernels.row_stats import RowStats, stats_tile
 from attnkit.problem import Problem
-from attnkit.runtime.launch import Descriptor, await_earlier, launch
+from attnkit.runtime.cuda_driver import Descriptor
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
@@ -38,20 +40,19 @@ SPIN = gl.constexpr(
 class Pieces(NamedTuple):
     """How a tile of dq is cut."""
 
-    turns: Any
-    """The counters."""
-    ORDERED: Any
-    COUNT: Any
+    counters: gl.tensor  # (tiles, COUNT)
+    ORDERED: gl.constexpr
+    COUNT: gl.constexpr
     """Side by side in a tile."""
-    WIDTH: Any
+    WIDTH: gl.constexpr
 
 
 def open_sums(plan: Plan, problem: Problem, width: int, piece: int) -> tuple[View, Pieces]:
     """The fp32 buffer, with a row for each tile of queries."""
-    tiles, count = lanes(problem, problem.heads) * lane_tiles(problem, problem.queries, 64), width // piece
+    tiles, count = plane_count(problem, problem.heads) * plane_tiles(problem, problem.queries, 64), width // piece
     ordered = problem.options.deterministic
-    turns = plan.empty((tiles, count), torch.int32)
-    return plan.empty((tiles, 64 * width), torch.float32), Pieces(turns, *map(gl.constexpr, (ordered, count, piece)))
+    counters = plan.empty((tiles, count), torch.int32)
+    return plan.empty((tiles, 64 * width), torch.float32), Pieces(counters, *map(gl.constexpr, (ordered, count, piece)))
 
 
 def sums_map(sums: View, pieces: Pieces) -> Descriptor:
@@ -62,10 +63,10 @@ def sums_map(sums: View, pieces: Pieces) -> Descriptor:
 
 
 def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
-    schedule = lane_by_lane(problem, problem.heads, problem.queries, stats.BLOCK.value)
+    schedule = plane_by_plane(problem, problem.heads, problem.queries, stats.BLOCK.value)
     result = strided(dq, problem.batch_shape, sums.shape[1] // stats.BLOCK.value)
     arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
-    launch(plan, problem.machine, _finish_dq, schedule.total, *arguments, num_warps=4)
+    launch(plan, _finish_dq, schedule.total, *arguments, num_warps=4)
 
 
 @gluon.jit
@@ -81,8 +82,8 @@ def _in_matrix_order(flat: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def await_counter(pieces: Pieces, piece: gl.tensor, turn: gl.tensor) -> None:
-    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.turns + piece, turn], gl.int32, False, 1)
+def await_counter(pieces: Pieces, piece: gl.tensor, value: gl.tensor) -> None:
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [pieces.counters + piece, value], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -91,13 +92,13 @@ def advance_counter(pieces: Pieces, piece: gl.tensor) -> None:
     DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
     barrier()
-    gl.atomic_add(pieces.turns + piece, 1, sem="release")
+    gl.atomic_add(pieces.counters + piece, 1, sem="release")
 
 
 @gluon.jit
 def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
     """Whether we come first. Who does makes the counter 1, and the others wait until it has advanced it."""
-    found = gl.atomic_max(pieces.turns + piece, 1, sem="acquire")
+    found = gl.atomic_max(pieces.counters + piece, 1, sem="acquire")
     if found == 1:
         await_counter(pieces, piece, gl.to_tensor(2))
     else:
@@ -114,18 +115,19 @@ def _finish_dq(
     schedule: Schedule,
     dq: Strided,
     scale: tl.tensor,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     # Backwards, to start with what the main kernel left in L2.
     work = query_work(schedule, batch, schedule.total - 1 - tl.program_id(0), stats.BLOCK)
     sequence = open_sequence(batch, work.sequence)
     if work.tile * stats.BLOCK >= sequence.queries:
         return
+    scale *= sequence_verdict(batch, sequence)
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-        flat = tl.load(at, mask=tl.load(pieces.turns + first + index) != 0, other=0.0)
+        flat = tl.load(at, mask=tl.load(pieces.counters + first + index) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)

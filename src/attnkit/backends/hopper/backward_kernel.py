@@ -1,46 +1,49 @@
 """Sets up the Hopper backward: one pass of five matrix products, or above a head size of 128 two passes of seven.
 
-`query_stream.py` holds the warps that load and write, and `backward_loop.py` the warpgroups.
+`backward_producer.py` holds the warps that load and store, and `backward_loop.py` the consumers.
 """
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, tile_list
-from attnkit.backends.common.schedule import FEW_WAVES, Schedule, is_uneven, lane_by_lane, schedule_of
+from attnkit.backends.common.schedule import FEW_WAVES, Schedule, is_uneven, plane_by_plane, schedule_of
 from attnkit.backends.common.scores import terms_of
 from attnkit.backends.common.sequences import batch_of
 from attnkit.backends.common.strided import strided
 from attnkit.backends.hopper.backward_dq_sum import Pieces, finish, open_sums, sums_map
 from attnkit.backends.hopper.backward_loop import differentiate
-from attnkit.backends.hopper.backward_producer import Call, Maps, Shared, load_queries, write_results
+from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardMaps, BackwardShared, produce, write_results
 from attnkit.backends.hopper.backward_wide_dq import plan_dq
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, open_outbox
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
-from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles, mappable, staged, token_map
+from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import backward_tiles, width_of
 from attnkit.backends.hopper.wgmma import constant, spans_of
-from attnkit.backends.hopper.work_queue import Tickets, open_board, tickets_of
-from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.hopper.work_queue import TileCounter, open_queue, tile_counter
+from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import RowStats, prepare_rows
 from attnkit.backends.side_kernels.tile_lists import list_blocks, list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.problem import Gradients, Problem, Saved
-from attnkit.runtime.launch import Descriptor, await_earlier, launch
+from attnkit.runtime.cuda_driver import Descriptor
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import least
 from attnkit.runtime.view import View
 
 
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, width = backward_tiles(problem), width_of(problem)
-    q, k, v, dout = (staged(plan, problem, view) for view in (*problem.inputs[:3], saved.dout))
+    q, k, v, dout = (staged(plan, problem, view) for view in (*problem.qkv, saved.dout))
     maps = tuple(token_map(problem, view, 64, width) for view in (q, dout, k, v))
     if tiles.piece:
         sums, pieces = open_sums(plan, problem, width, tiles.piece)
-        stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.turns,))
+        stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
         _plan_pass(plan, problem, maps, stats, gradients, sums_map(sums, pieces), pieces)
         finish(plan, problem, sums, pieces, stats, gradients.dq)
     else:
@@ -61,16 +64,16 @@ def _plan_pass(
     pieces: Pieces | None,
 ) -> None:
     tiles, width, repeatable = backward_tiles(problem), width_of(problem), problem.options.deterministic
-    planes = stats.pointer
-    rows = View(planes.slot, torch.float32, (planes.shape[0] * planes.strides[0] // 64, 64), (64, 1))
+    fields = stats.pointer
+    rows = View(fields.slot, torch.float32, (fields.shape[0] * fields.strides[0] // 64, 64), (64, 1))
     splits, ordered = _splits(problem, tiles.keys), repeatable and pieces is not None
     summed = splits > 1 and not repeatable
-    lists = _lists(plan, problem, tiles.keys)
+    alive, listed, by_query = _lists(plan, problem, tiles.keys)
     schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.keys, chained=ordered)
-    if lists[1] and not ordered:
-        schedule = long_first(plan, problem, schedule, lists[1].rows.pointer, tiles.keys, lists[1].OWNER.value, True)
-    programs = min(schedule.total, problem.machine.processors)
-    tickets = tickets_of(plan, problem, schedule, programs, ordered)
+    if listed and not ordered:
+        schedule = longest_first(plan, problem, schedule, listed.rows.pointer, tiles.keys, listed.OWNER.value, True)
+    programs = least(schedule.total, problem.machine.processors)
+    counter = tile_counter(plan, schedule, programs, ordered)
 
     with key_gradient_parts(plan, gradients, 1 if summed else splits, summed) as parts:
         by_tma = tiles.outbox > 0 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
@@ -84,38 +87,52 @@ def _plan_pass(
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
-        spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
+        k_spans, v_spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
         dk, dv = (constant(spans_of(size)) for size in (problem.dim, problem.v_dim))
-        owned = ((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ()))
-        paired = 0 < problem.options.block_k < tiles.keys
-        constants = map(gl.constexpr, (tiles.keys, tiles.stages, width, tiles.outbox, summed, paired))
-        shared = (batch_of(problem), terms_of(problem), *lists, stats, pieces, problem.group // splits, results)
-        arguments = (*maps, *more_maps, Call(*shared, *spans, owned, *constants), schedule, tickets)
-        launch(plan, problem.machine, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
+        call = BackwardCall(
+            batch=batch_of(problem),
+            terms=terms_of(problem),
+            alive=alive,
+            listed=listed,
+            by_query=by_query,
+            stats=stats,
+            pieces=pieces,
+            heads=problem.group // splits,
+            results=results,
+            k_spans=k_spans,
+            v_spans=v_spans,
+            owned=((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ())),
+            KEYS=gl.constexpr(tiles.keys),
+            STAGES=gl.constexpr(tiles.stages),
+            D=gl.constexpr(width),
+            OUTBOX=gl.constexpr(tiles.outbox),
+            SUMMED=gl.constexpr(summed),
+            PAIRED=gl.constexpr(0 < problem.options.block_k < tiles.keys),
+        )
+        arguments = (*maps, *more_maps, call, schedule, counter)
+        launch(plan, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
 
 
 def _splits(problem: Problem, keys: int) -> int:
     """A few long, uneven tiles would each be at a different query head at any moment, and share nothing in L2."""
-    few = lane_by_lane(problem, problem.kv_heads, problem.keys, keys).total <= FEW_WAVES * problem.machine.processors
+    few = plane_by_plane(problem, problem.kv_heads, problem.keys, keys).total <= FEW_WAVES * problem.machine.processors
     if few and is_uneven(problem, problem.keys) and not problem.options.deterministic:
         return problem.group
     return head_splits(problem, keys)
 
 
 def _lists(plan: Plan, problem: Problem, keys: int) -> tuple[TileList | None, ...]:
-    """`Call.alive`, `Call.listed` and `Call.by_query`. A pattern's own lists do not serve if two blocks fill a tile."""
+    """`alive`, `listed` and `by_query`. A pattern's own lists do not serve if two blocks fill a tile."""
     block_map, options = problem.inputs.block_map, problem.options
     if block_map is None:
         alive = list_padding(plan, problem, keys)
         return alive, None, alive
     if options.block_k >= keys:
         return None, list_queries(problem), list_keys(plan, problem, keys)
-    by_key = tile_list(
-        problem, list_blocks(plan, problem.machine, block_map.swap(-1, -2), rows=2), keys, options.block_q
-    )
+    by_key = tile_list(problem, list_blocks(plan, block_map.swap(-1, -2), rows=2), keys, options.block_q)
     if not options.deterministic:
         return None, by_key, None
-    by_query = list_blocks(plan, problem.machine, block_map, columns=2)
+    by_query = list_blocks(plan, block_map, columns=2)
     return None, by_key, tile_list(problem, by_query, options.block_q, keys)
 
 
@@ -131,42 +148,44 @@ def hopper_backward(
     sums_map: TensorMap,
     dk_map: TensorMap,
     dv_map: TensorMap,
-    call: Call,
+    call: BackwardCall,
     schedule: Schedule,
-    tickets: Tickets,
-    EARLY: gl.constexpr,
+    counter: TileCounter,
+    PDL: gl.constexpr,
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
-    shared = Shared(
-        open_board(4 if call.OUTBOX > 0 else 2),
+    shared = BackwardShared(
+        open_queue(4 if call.OUTBOX > 0 else 2),
         open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
         open_inbox(allocate_tiles(q_map, call.STAGES), 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
-        gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.PLANES, 1, 64], stats_map.layout),
+        gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.FIELDS, 1, 64], stats_map.layout),
         _allocate_swap(call, q_map.dtype),
         _open_outbox(call, k_map),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
     fence_async_shared()
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     _start_warps(
         call,
         shared,
-        Maps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map, sums_map, dk_map, dv_map),
+        BackwardMaps(q_map, dout_map, k_map, v_map, stats_map, bias_map, mask_map, sums_map, dk_map, dv_map),
         schedule,
-        tickets,
+        counter,
     )
 
 
 @gluon.jit
-def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
+def _start_warps(
+    call: BackwardCall, shared: BackwardShared, maps: BackwardMaps, schedule: Schedule, counter: TileCounter
+) -> None:
     if call.OUTBOX > 0:
         gl.warp_specialize(
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (load_queries, (call, shared, maps, schedule, tickets)),
+                (produce, (call, shared, maps, schedule, counter)),
                 (write_results, (call, shared, maps, gl.constexpr(0))),
                 (write_results, (call, shared, maps, gl.constexpr(1))),
             ],
@@ -178,7 +197,7 @@ def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tic
             [
                 (differentiate, (call, shared, gl.constexpr(0))),
                 (differentiate, (call, shared, gl.constexpr(1))),
-                (load_queries, (call, shared, maps, schedule, tickets)),
+                (produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 1],
             [240, 24],
@@ -186,7 +205,7 @@ def _start_warps(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tic
 
 
 @gluon.jit
-def _allocate_swap(call: Call, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+def _allocate_swap(call: BackwardCall, DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
     if call.KEYS == 128:
         swap = gl.allocate_shared_memory(DTYPE, [4, 64, 64], gl.NVMMASharedLayout.get_default_for([64, 64], DTYPE))
     else:  # Four threads write 8 floats of a row, and four such rows fill the banks.
@@ -195,7 +214,7 @@ def _allocate_swap(call: Call, DTYPE: gl.constexpr) -> gl.shared_memory_descript
 
 
 @gluon.jit
-def _open_outbox(call: Call, k_map: TensorMap) -> tuple:
+def _open_outbox(call: BackwardCall, k_map: TensorMap) -> tuple:
     """A slot holds a piece of dq, or a tile of dk or dv. It is declared as the latter, which needs more alignment."""
     outbox = ()
     if call.OUTBOX > 0:

@@ -1,7 +1,7 @@
-"""What a warpgroup of the Hopper backward does with its 64 keys. `_step` is the main loop's body.
+"""What a consumer warpgroup of the Hopper backward does with its 64 keys. `_step` is the main loop's body.
 
 dk and dv stay in registers. The two warpgroups swap their ds through shared memory, so that each can form a piece of dq
-over the keys of both. Above a head size of 128 the step is that of `wide_dkdv.py`.
+over the keys of both. Above a head size of 128 the step is that of `backward_wide_dkdv.py`.
 """
 
 from typing import Any
@@ -10,16 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from attnkit.backends.common.block_ranges import at_edge
+from attnkit.backends.common.block_ranges import FIRST_HALF, PARTIAL, at_edge
 from attnkit.backends.common.dropout import dropped, keep_scale
+from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Work
-from attnkit.backends.common.scores import through_cap, through_mask
+from attnkit.backends.common.scores import modify_backward
 from attnkit.backends.common.sequences import Sequence, key_origin, open_sequence
 from attnkit.backends.common.softmax import score_gradient
 from attnkit.backends.hopper.backward_dq_sum import in_register_order
 from attnkit.backends.hopper.backward_producer import (
-    Call,
-    Shared,
+    BackwardCall,
+    BackwardShared,
     outgoing_keys,
     outgoing_piece,
     own_keys,
@@ -33,7 +34,7 @@ from attnkit.backends.hopper.backward_scores import (
     open_keys,
     probabilities,
     row_stat,
-    survivors,
+    tile_survivors,
 )
 from attnkit.backends.hopper.backward_wide_dkdv import dk_step, dv_step
 from attnkit.backends.hopper.channels import (
@@ -64,14 +65,14 @@ from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
 
 
 @gluon.jit
-def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
-    items, count, sent = 0, 0, gl.to_tensor(GROUP)
-    work = read(shared.board, items)
+def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexpr) -> None:
+    work_count, count, sent = 0, 0, gl.to_tensor(GROUP)
+    work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
         sequence = open_sequence(call.batch, work.sequence)
         start, stop, _ = own_keys(call, sequence, work, GROUP)
         dk, dv = zeros(call.owned[GROUP][0]), zeros(call.owned[GROUP][1])
-        receive(shared.keys, items)
+        receive(shared.keys, work_count)
         held = ()
         if call.D <= 64:  # There are registers to spare, and shared memory's bandwidth is short.
             for which in gl.static_range(2):
@@ -86,23 +87,24 @@ def differentiate(call: Call, shared: Shared, GROUP: gl.constexpr) -> None:
                     dv = dv_step(call, shared, keys, dv, tile, edge, count)
                 elif call.KEYS == 64:
                     dk = dk_step(call, shared, keys, dk, tile, count)
-                elif not call.PAIRED or (flags & (1 << GROUP)) != 0:
+                elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
                     dk, dv, sent = _step(call, shared, keys, held, dk, dv, tile, edge, count, sent, GROUP)
                 else:
                     sent = _skip(call, shared, count, sent, GROUP)
                 count += 1
-        release(shared.keys, items)
-        sent = _store(call, shared, sequence, work, scaled(dk, call.terms.scale), sent, 0, GROUP)
-        dv = scaled(dv, gl.to_tensor(keep_scale(call.terms.dropout)))
+        release(shared.keys, work_count)
+        is_sound = gl.to_tensor(sequence_verdict(call.batch, sequence))
+        sent = _store(call, shared, sequence, work, scaled(dk, call.terms.scale * is_sound), sent, 0, GROUP)
+        dv = scaled(dv, keep_scale(call.terms.dropout) * is_sound)
         sent = _store(call, shared, sequence, work, dv, sent, 1, GROUP)
-        items += 1
-        work = read(shared.board, items)
+        work_count += 1
+        work = read(shared.queue, work_count)
 
 
 @gluon.jit
 def _step(
-    call: Call,
-    shared: Shared,
+    call: BackwardCall,
+    shared: BackwardShared,
     keys: Keys,
     held: gl.tuple,
     dk: gl.tuple,
@@ -124,12 +126,12 @@ def _step(
         k, v = held
     next_products, next_dp = start_scores(k, q, call.k_spans), start_scores(v, dout, call.v_spans)
     products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
-    p, tanh, mask = probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
-    keep = survivors(call, keys, tile)
+    p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
+    keep = tile_survivors(call, keys, tile)
     p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
     dp = warpgroup_mma_wait(0, deps=[next_dp])
-    ds = score_gradient(through_mask(p, call.terms, mask), dp, row_stat(call, shared, count, DELTA), call.terms, keep)
-    ds = through_cap(ds, call.terms, tanh).to(q.dtype)
+    ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
+    ds = modify_backward(ds, call.terms, chain).to(q.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
 
     if call.pieces.COUNT == 2:  # dq goes before dk, and is on its way out while that is summed.
@@ -150,7 +152,9 @@ def _step(
 
 
 @gluon.jit
-def _skip(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+def _skip(
+    call: BackwardCall, shared: BackwardShared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
     """A step that the pattern keeps only for the other warpgroup's keys."""
     receive(shared.queries, count)
     release(shared.queries, count)
@@ -161,7 +165,7 @@ def _skip(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: 
 
 
 @gluon.jit
-def _share(call: Call, shared: Shared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
+def _share(call: BackwardCall, shared: BackwardShared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
     shared.swap.index((count & 1) * 2 + GROUP).store(ds)
     fence_async_shared()
     if call.pieces.COUNT == 1 and (count & 1) != GROUP:
@@ -183,7 +187,7 @@ def _start_piece(
 
 
 @gluon.jit
-def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
+def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
     """This warpgroup's piece, over both warpgroups' keys."""
     meet(FIRST_TURN + (count & 1), 256)
     at = (count & 1) * 2
@@ -192,7 +196,9 @@ def _start_dq(call: Call, shared: Shared, count: gl.tensor, GROUP: gl.constexpr)
 
 
 @gluon.jit
-def _whole_dq(call: Call, shared: Shared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+def _whole_dq(
+    call: BackwardCall, shared: BackwardShared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
     """Where dq is one piece, the warpgroups take every other step's."""
     if call.pieces.COUNT == 2 or (count & 1) == GROUP:
         sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, GROUP)]))
@@ -209,8 +215,8 @@ def _send_dq(outbox: Channel, sent: gl.tensor, dq: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store(
-    call: Call,
-    shared: Shared,
+    call: BackwardCall,
+    shared: BackwardShared,
     sequence: Sequence,
     work: Work,
     gradient: gl.tuple,

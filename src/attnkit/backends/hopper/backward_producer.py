@@ -1,86 +1,90 @@
-"""A program that owns keys: one warp streams the queries past two warpgroups, and two more write their results out."""
+"""A program that owns keys: a producer warp streams the queries past two consumers, and two more store results."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
-from attnkit.backends.common.block_ranges import Walk, key_walk, query_walk, step_of, tile_of
+from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, query_walk, step_of, tile_of
 from attnkit.backends.common.schedule import Schedule, Work, key_work
-from attnkit.backends.common.sequences import Sequence, open_sequence
+from attnkit.backends.common.scores import Terms
+from attnkit.backends.common.sequences import Batch, Sequence, open_sequence
+from attnkit.backends.common.strided import Strided
 from attnkit.backends.hopper.backward_dq_sum import LINE, Pieces, advance_counter, await_counter, claim
 from attnkit.backends.hopper.channels import Channel, announce, drain, receive, release, stage_of
 from attnkit.backends.hopper.staged_terms import send_term
-from attnkit.backends.hopper.tensor_maps import TensorMap, key_extent, key_rows, load, query_rows, store
+from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, query_rows, store
 from attnkit.backends.hopper.versions import reinterpret, tma_add, tma_load, tma_store
-from attnkit.backends.hopper.work_queue import NO_MORE, Tickets, close_board, first_ticket, next_ticket, post, read
-from attnkit.backends.side_kernels.row_stats import stats_tile
+from attnkit.backends.hopper.wgmma import Spans
+from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, close_queue, first_index, next_index, post, read
+from attnkit.backends.side_kernels.row_stats import RowStats, stats_tile
 
 
-class Call(NamedTuple):
-    batch: Any
-    terms: Any
-    alive: Any
+class BackwardCall(NamedTuple):
+    batch: Batch
+    terms: Terms
+    alive: TileList | None
     """The key tiles that a padding mask leaves."""
-    listed: Any
+    listed: TileList | None
     """A pattern's queries for each key tile."""
-    by_query: Any
+    by_query: TileList | None
     """Either of them as the forward walks it, which gives the order of a repeatable sum."""
-    stats: Any
-    pieces: Any
+    stats: RowStats
+    pieces: Pieces | None
     """None at wide heads."""
-    heads: Any
+    heads: int
     """The query heads that one tile of work covers."""
-    results: Any
+    results: tuple[Strided, ...] | None
     """dk and dv, or None where TMA stores them."""
-    k_spans: Any
-    v_spans: Any
-    owned: Any
+    k_spans: Spans
+    v_spans: Spans
+    owned: tuple[tuple[Spans, Spans], ...]
     """For each warpgroup, its spans of dk and of dv."""
-    KEYS: Any
-    STAGES: Any
-    D: Any
-    OUTBOX: Any
+    KEYS: gl.constexpr
+    STAGES: gl.constexpr
+    D: gl.constexpr
+    OUTBOX: gl.constexpr
     """Its slots."""
-    SUMMED: Any
+    SUMMED: gl.constexpr
     """The programs that share a key head add to its `results`."""
-    PAIRED: Any
+    PAIRED: gl.constexpr
     """Each warpgroup's keys are a block of the pattern, and a step's flags say which of them it keeps."""
 
 
-class Shared(NamedTuple):
-    board: Any
-    keys: Any
+class BackwardShared(NamedTuple):
+    queue: Channel
+    keys: Channel
     """One message: k for each 64 keys, then v for each."""
-    queries: Any
+    queries: Channel
     """q, under whose barriers `dout` and `stats` travel too."""
-    dout: Any
-    stats: Any
-    swap: Any
+    dout: gl.shared_memory_descriptor
+    stats: gl.shared_memory_descriptor
+    swap: gl.shared_memory_descriptor
     """Two steps' ds, or at wide heads p. Nobody waits for room: who has the other's next ds, or the q that takes this
     step's slot, knows that the other is done with it."""
-    outbox: Any
+    outbox: Channel
     """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
-    bias: Any
-    mask: Any
+    bias: Channel
+    mask: Channel
 
 
-class Maps(NamedTuple):
-    q: Any
-    dout: Any
-    k: Any
-    v: Any
-    stats: Any
-    bias: Any
-    mask: Any
-    sums: Any
-    dk: Any
-    dv: Any
+class BackwardMaps(NamedTuple):
+    q: TensorMap | None
+    dout: TensorMap | None
+    k: TensorMap | None
+    v: TensorMap | None
+    stats: TensorMap | None
+    bias: TensorMap | None
+    mask: TensorMap | None
+    sums: TensorMap | None
+    dk: TensorMap | None
+    dv: TensorMap | None
 
 
 @gluon.jit
-def own_keys(call: Call, sequence: Sequence, work: Work, GROUP: gl.constexpr) -> tuple:
+def own_keys(call: BackwardCall, sequence: Sequence, work: Work, GROUP: gl.constexpr) -> tuple:
     """Where a warpgroup's keys start and stop, and where its rows of dk and dv end."""
     tile = 2 * work.tile + GROUP if call.KEYS == 128 else work.tile
     start, stop = key_extent(sequence, tile, 64, call.batch.LATE_START)
@@ -88,13 +92,13 @@ def own_keys(call: Call, sequence: Sequence, work: Work, GROUP: gl.constexpr) ->
 
 
 @gluon.jit
-def walk_of(call: Call, sequence: Sequence, work: Work, head: gl.tensor) -> Walk:
-    """Every warp goes through the same steps: each head in turn, and its queries from the last to the first."""
+def walk_of(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tensor) -> Walk:
+    """Every warp goes through the same steps: each head in rank, and its queries from the last to the first."""
     return query_walk(call.alive, call.listed, sequence, head, work.tile * call.KEYS, call.KEYS, 64)
 
 
 @gluon.jit
-def query_tile(call: Call, sequence: Sequence, work: Work, head: gl.tensor, step: gl.tensor) -> tuple:
+def query_tile(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tensor, step: gl.tensor) -> tuple:
     return tile_of(call.listed, sequence, head, work.tile * call.KEYS, step, 64)
 
 
@@ -110,15 +114,17 @@ def outgoing_piece(outbox: Channel, sent: gl.tensor, WIDTH: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def load_queries(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
+def produce(
+    call: BackwardCall, shared: BackwardShared, maps: BackwardMaps, schedule: Schedule, counter: TileCounter
+) -> None:
     SETS: gl.constexpr = call.KEYS // 64
-    items, count, ticket = 0, 0, first_ticket(tickets)
-    while ticket < schedule.total:
-        work = key_work(schedule, call.batch, ticket, call.KEYS)
+    work_count, count, tile_index = 0, 0, first_index(counter, schedule)
+    while tile_index < schedule.total:
+        work = key_work(schedule, call.batch, tile_index, call.KEYS)
         sequence = open_sequence(call.batch, work.sequence)
         if work.tile * call.KEYS < sequence.keys:
-            post(shared.board, items, work)
-            barrier = announce(shared.keys, items, 2 * SETS * maps.k.block_type.nbytes)
+            post(shared.queue, work_count, work)
+            barrier = announce(shared.keys, work_count, 2 * SETS * maps.k.block_type.nbytes)
             for group in gl.static_range(SETS):
                 start, stop, _ = own_keys(call, sequence, work, group)
                 keys = key_rows(sequence, work.head * call.heads // call.batch.group, start, stop)
@@ -132,28 +138,28 @@ def load_queries(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tic
                 for index in range(walk.last - walk.first):
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     row, key, stage = tile * 64, work.tile * call.KEYS, stage_of(shared.queries, count)
-                    SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.PLANES * maps.stats.block_type.nbytes
+                    SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.FIELDS * maps.stats.block_type.nbytes
                     full = announce(shared.queries, count, SIZE)
                     load(maps.q, query_rows(sequence, head, row), 0, full, shared.queries.slots.index(stage))
                     load(maps.dout, query_rows(sequence, head, row), 0, full, shared.dout.index(stage))
-                    for plane in gl.static_range(call.stats.PLANES):
-                        at = plane * (call.stats.plane // 64).to(gl.int32) + first_tile + tile
-                        tma_load(maps.stats, [at, 0], full, shared.stats.index(stage * call.stats.PLANES + plane))
+                    for field in gl.static_range(call.stats.FIELDS):
+                        at = field * (call.stats.stride // 64).to(gl.int32) + first_tile + tile
+                        tma_load(maps.stats, [at, 0], full, shared.stats.index(stage * call.stats.FIELDS + field))
                     send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, key, True)
                     send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, key, True)
                     count += 1
-            items += 1
-        ticket = next_ticket(tickets, ticket)
-    close_board(shared.board, items)
+            work_count += 1
+        tile_index = next_index(counter, schedule)
+    close_queue(shared.queue, work_count)
     drain(shared.queries, count)
 
 
 @gluon.jit
-def write_results(call: Call, shared: Shared, maps: Maps, GROUP: gl.constexpr) -> None:
+def write_results(call: BackwardCall, shared: BackwardShared, maps: BackwardMaps, GROUP: gl.constexpr) -> None:
     """Follows one warpgroup's steps, and sends its pieces of dq, and then its dk and dv, to global memory."""
     outbox = shared.outbox
-    items, count, sent = 0, 0, gl.to_tensor(GROUP)
-    work = read(shared.board, items)
+    work_count, count, sent = 0, 0, gl.to_tensor(GROUP)
+    work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
         sequence = open_sequence(call.batch, work.sequence)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
@@ -163,7 +169,7 @@ def write_results(call: Call, shared: Shared, maps: Maps, GROUP: gl.constexpr) -
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
                     _write_piece(
-                        call.pieces, outbox, sent, maps.sums, piece, _piece_turn(call, sequence, work, head, tile)
+                        call.pieces, outbox, sent, maps.sums, piece, _piece_rank(call, sequence, work, head, tile)
                     )
                     sent += 2
                 count += 1
@@ -177,29 +183,29 @@ def write_results(call: Call, shared: Shared, maps: Maps, GROUP: gl.constexpr) -
                 tma.store_wait(0)
                 release(outbox, sent)
                 sent += 2
-        items += 1
-        work = read(shared.board, items)
+        work_count += 1
+        work = read(shared.queue, work_count)
 
 
 @gluon.jit
-def _piece_turn(call: Call, sequence: Sequence, work: Work, head: gl.tensor, tile: gl.tensor) -> gl.tensor:
+def _piece_rank(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """How many key tiles add to this tile of dq before ours."""
-    turn = 1
+    rank = 1
     if call.pieces.ORDERED:
         first = key_walk(call.by_query, sequence, head, tile * 64, 64, call.KEYS).first
-        turn = step_of(call.by_query, sequence, head, tile * 64, work.tile, call.KEYS) - first
-    return turn
+        rank = step_of(call.by_query, sequence, head, tile * 64, work.tile, call.KEYS) - first
+    return rank
 
 
 @gluon.jit
 def _write_piece(
-    pieces: Pieces, outbox: Channel, sent: gl.tensor, sums_map: TensorMap, piece: gl.tensor, turn: gl.tensor
+    pieces: Pieces, outbox: Channel, sent: gl.tensor, sums_map: TensorMap, piece: gl.tensor, rank: gl.tensor
 ) -> None:
     if pieces.ORDERED:
-        await_counter(pieces, piece, turn)
+        await_counter(pieces, piece, rank)
     receive(outbox, sent)
     # Not claimed until it is at hand, or those who wait for it could be holding it up.
-    first = turn == 0 if pieces.ORDERED else claim(pieces, piece)
+    first = rank == 0 if pieces.ORDERED else claim(pieces, piece)
     fence_async_shared()
     if first:
         tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))

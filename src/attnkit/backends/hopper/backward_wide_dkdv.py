@@ -1,6 +1,6 @@
 """The backward's step at head sizes above 128, where a warpgroup's registers cannot hold both dk and dv.
 
-The two warpgroups take the same keys. One makes p and sums dv; the other makes dp and sums dk. `wide_dq.py` has dq.
+The two warpgroups take the same keys. One makes p and sums dv; the other makes dp and sums dk. dq has its own kernel.
 """
 
 from triton.experimental import gluon
@@ -8,10 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from attnkit.backends.common.dropout import dropped
-from attnkit.backends.common.scores import through_cap, through_mask
+from attnkit.backends.common.scores import modify_backward
 from attnkit.backends.common.softmax import score_gradient
-from attnkit.backends.hopper.backward_producer import Call, Shared
-from attnkit.backends.hopper.backward_scores import SCORES, Keys, probabilities, row_stat, survivors
+from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShared
+from attnkit.backends.hopper.backward_scores import SCORES, Keys, probabilities, row_stat, tile_survivors
 from attnkit.backends.hopper.channels import FIRST_TURN, arrive, meet, receive, release, slot, stage_of
 from attnkit.backends.hopper.wgmma import finished, resident, start_scores, start_sums
 from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
@@ -19,7 +19,13 @@ from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
 
 @gluon.jit
 def dv_step(
-    call: Call, shared: Shared, keys: Keys, dv: gl.tuple, tile: gl.tensor, edge: gl.tensor, count: gl.tensor
+    call: BackwardCall,
+    shared: BackwardShared,
+    keys: Keys,
+    dv: gl.tuple,
+    tile: gl.tensor,
+    edge: gl.tensor,
+    count: gl.tensor,
 ) -> tuple:
     """The first warpgroup's half. What it hands over is the factor that turns dp into ds."""
     stage = stage_of(shared.queries, count)
@@ -27,10 +33,10 @@ def dv_step(
     receive(shared.queries, count)
     shift = row_stat(call, shared, count, SHIFT)
     products = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans)])
-    p, tanh, mask = probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
-    weights = dropped(p, call.terms.dropout, survivors(call, keys, tile)).to(q.dtype)
+    p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
+    weights = dropped(p, call.terms.dropout, tile_survivors(call, keys, tile)).to(q.dtype)
     next_dv = start_sums(weights, dout, call.owned[0][1], dv)
-    shared.swap.index(stage).store(through_cap(through_mask(p, call.terms, mask), call.terms, tanh))
+    shared.swap.index(stage).store(modify_backward(p, call.terms, chain))
     arrive(FIRST_TURN + stage, 256)
     dv = finished(next_dv)
     release(shared.queries, count)
@@ -38,7 +44,9 @@ def dv_step(
 
 
 @gluon.jit
-def dk_step(call: Call, shared: Shared, keys: Keys, dk: gl.tuple, tile: gl.tensor, count: gl.tensor) -> tuple:
+def dk_step(
+    call: BackwardCall, shared: BackwardShared, keys: Keys, dk: gl.tuple, tile: gl.tensor, count: gl.tensor
+) -> tuple:
     """The second warpgroup's half."""
     stage = stage_of(shared.queries, count)
     q, dout = slot(shared.queries, count), shared.dout.index(stage)
@@ -46,7 +54,7 @@ def dk_step(call: Call, shared: Shared, keys: Keys, dk: gl.tuple, tile: gl.tenso
     delta = row_stat(call, shared, count, DELTA)
     dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 1, count), dout, call.v_spans)])
     meet(FIRST_TURN + stage, 256)
-    ds = score_gradient(shared.swap.index(stage).load(SCORES), dp, delta, call.terms, survivors(call, keys, tile))
+    ds = score_gradient(shared.swap.index(stage).load(SCORES), dp, delta, call.terms, tile_survivors(call, keys, tile))
     dk = finished(start_sums(ds.to(q.dtype), q, call.owned[1][0], dk))
     release(shared.queries, count)
     return dk

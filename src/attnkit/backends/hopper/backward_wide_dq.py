@@ -4,22 +4,29 @@ There dk and dv leave a program room for only 64 keys. In one pass, it would add
 which is more than L2 can take. Working out p and dp again costs less, and the result is repeatable.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
-from attnkit.backends.common.dropout import kept
+from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Schedule
-from attnkit.backends.common.scores import through_cap, through_mask
+from attnkit.backends.common.scores import modify_backward, survivors
 from attnkit.backends.common.sequences import query_origin
-from attnkit.backends.common.softmax import replay, score_gradient
-from attnkit.backends.common.strided import strided
+from attnkit.backends.common.softmax import recompute_p, score_gradient
+from attnkit.backends.common.strided import Strided, strided
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, receive, release, slot
-from attnkit.backends.hopper.forward_producer import Call, Maps, Shared, launch_stream, start_warps
+from attnkit.backends.hopper.forward_producer import (
+    ForwardCall,
+    ForwardMaps,
+    ForwardShared,
+    launch_persistent,
+    start_warps,
+)
 from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
-from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles
+from attnkit.backends.hopper.tensor_maps import allocate_tiles
 from attnkit.backends.hopper.tuning import dq_tiles, width_of
 from attnkit.backends.hopper.wgmma import (
     computed,
@@ -32,10 +39,11 @@ from attnkit.backends.hopper.wgmma import (
     store_spans,
     zeros,
 )
-from attnkit.backends.hopper.work_queue import NO_MORE, Tickets, open_board, read
+from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
 from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
 from attnkit.problem import Problem
-from attnkit.runtime.launch import Descriptor, await_earlier
+from attnkit.runtime.cuda_driver import Descriptor
+from attnkit.runtime.launch import wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
@@ -43,14 +51,14 @@ SCORES = gl.constexpr(result_layout(64))
 
 
 class Own(NamedTuple):
-    stats: Any
-    dq: Any
+    stats: RowStats
+    dq: Strided
 
 
 def plan_dq(plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, dq: View) -> None:
     """`maps` are those of q, dout, k and v."""
     own = Own(stats, strided(dq, problem.batch_shape, width_of(problem)))
-    launch_stream(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
+    launch_persistent(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
 
 
 @gluon.jit
@@ -60,54 +68,65 @@ def hopper_dq(
     k_map: TensorMap,
     v_map: TensorMap,
     own: Own,
-    call: Call,
+    call: ForwardCall,
     schedule: Schedule,
-    tickets: Tickets,
-    EARLY: gl.constexpr,
+    counter: TileCounter,
+    PDL: gl.constexpr,
 ) -> None:
-    shared = Shared(
-        open_board(call.GROUPS),
+    shared = ForwardShared(
+        open_queue(call.GROUPS),
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
         open_channel(allocate_tiles(dout_map, call.GROUPS), call.GROUPS, 1),
         open_inbox(allocate_tiles(k_map, call.STAGES), call.GROUPS, FIRST_NAME),
-        # Shared memory has room for one tile more, and v is in use for the shorter time.
+        # ForwardShared memory has room for one tile more, and v is in use for the shorter time.
         open_inbox(allocate_tiles(v_map, 1), call.GROUPS, FIRST_NAME + call.STAGES),
         (),
         (),
     )
     fence_async_shared()
-    await_earlier(EARLY)
-    start_warps(_differentiate, call, shared, own, Maps(q_map, dout_map, k_map, v_map, None, None), schedule, tickets)
+    wait_for_previous(PDL)
+    start_warps(
+        _differentiate, call, shared, own, ForwardMaps(q_map, dout_map, k_map, v_map, None, None), schedule, counter
+    )
 
 
 @gluon.jit
-def _differentiate(call: Call, shared: Shared, own: Own, GROUP: gl.constexpr) -> None:
-    items, asked, count = 0, gl.to_tensor(GROUP), 0
-    work = read(shared.board, items)
+def _differentiate(call: ForwardCall, shared: ForwardShared, own: Own, GROUP: gl.constexpr) -> None:
+    work_count, q_count, count = 0, gl.to_tensor(GROUP), 0
+    work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
         rows, dq = open_rows(call, work, GROUP), zeros(call.k_spans)
         if rows.loaded > 0:
             skip_others(call, shared, rows, count, GROUP)
             count += rows.loaded
-            receive(shared.q, asked)
-            receive(shared.dout, asked)
+            receive(shared.q, q_count)
+            receive(shared.dout, q_count)
             if rows.steps > 0:
                 dq = _sweep(call, shared, rows, own.stats, dq, count - rows.steps, GROUP)
-            release(shared.q, asked)
-            release(shared.dout, asked)
-            asked += call.GROUPS
-        origin = query_origin(own.dq, rows.sequence, rows.head)
-        store_spans(own.dq, origin, rows.first, rows.sequence.queries, scaled(dq, call.terms.scale), call.k_spans)
-        items += 1
-        work = read(shared.board, items)
+            release(shared.q, q_count)
+            release(shared.dout, q_count)
+            q_count += call.GROUPS
+        dq = scaled(dq, call.terms.scale * sequence_verdict(call.batch, rows.head.sequence))
+        origin = query_origin(own.dq, rows.head.sequence, rows.head.index)
+        store_spans(own.dq, origin, rows.first, rows.head.sequence.queries, dq, call.k_spans)
+        work_count += 1
+        work = read(shared.queue, work_count)
 
 
 @gluon.jit
 def _sweep(
-    call: Call, shared: Shared, rows: Rows, stats: RowStats, dq: gl.tuple, first: gl.tensor, GROUP: gl.constexpr
+    call: ForwardCall,
+    shared: ForwardShared,
+    rows: Rows,
+    stats: RowStats,
+    dq: gl.tuple,
+    first: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> tuple:
     queries = rows.first + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
-    shift, delta, rest = load_stats(stats, stats_origin(stats, call.batch, rows.sequence, rows.head) + queries)
+    shift, delta, rest = load_stats(
+        stats, stats_origin(stats, call.batch, rows.head.sequence, rows.head.index) + queries
+    )
     for index in range(rows.steps):
         count = first + index
         k = slot(shared.k, count)
@@ -118,12 +137,12 @@ def _sweep(
             resident(shared.dout.slots, GROUP, count), resident(shared.v.slots, 0, count), call.v_spans
         )
         products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
-        s, place, tanh, mask = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
-        p, keep = replay(s, shift, rest, call.terms), kept(call.terms.dropout, rows.stream, place)
+        s, positions, chain = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
+        p, keep = recompute_p(s, shift, rest, call.terms), survivors(call.terms, rows.head, positions)
         dp = computed(next_dp, count)  # Not before p, which is made while this runs.
         release(shared.v, count)
-        ds = score_gradient(through_mask(p, call.terms, mask), dp, delta, call.terms, keep)
-        ds = through_cap(ds, call.terms, tanh).to(k.dtype)
+        ds = score_gradient(p, dp, delta, call.terms, keep)
+        ds = modify_backward(ds, call.terms, chain).to(k.dtype)
         dq = finished(start_sums(ds, k, call.k_spans, dq))
         release(shared.k, count)
     return dq

@@ -1,13 +1,13 @@
 """How the warps of a program hand shared memory to each other.
 
-A channel is a ring of slots with two signals for each: one says that the slot is full, the other that it is free
-again. Each side counts the messages that it has handled, and that count alone gives the slot and the phase to wait for.
+A channel is a pipeline: a ring of slots with two signals each, one that it is full and one that it is free again.
+Each side counts the messages that it has handled, and that count alone gives the slot and the phase to wait for.
 
 A signal is a ring of mbarriers, which TMA can signal too, or of the SM's 16 named barriers. Triton stops a whole
 warpgroup before and after it arrives at an mbarrier, so the main loops arrive only at named ones.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,14 +21,14 @@ FIRST_TURN = gl.constexpr(13)
 class Named(NamedTuple):
     """Named barriers from `first`, at which some warpgroups arrive and one warp waits."""
 
-    first: Any
-    groups: Any
+    first: gl.constexpr
+    groups: gl.constexpr
 
 
 class Channel(NamedTuple):
-    slots: Any
-    full: Any
-    free: Any
+    slots: gl.shared_memory_descriptor  # (stages, ...)
+    full: gl.shared_memory_descriptor | Named
+    free: gl.shared_memory_descriptor | Named
 
 
 @gluon.jit
@@ -147,7 +147,7 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 @gluon.jit
 def await_turn(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    """A turn goes round this many warpgroups, like a message that carries nothing."""
+    """Ping-pong: a turn goes round this many warpgroups, like a message that carries nothing."""
     if GROUPS > 1:
         meet(FIRST_TURN + GROUP, 256)
 

@@ -1,29 +1,31 @@
-"""Where the FP8 forward finds the blocks and scales that `passes/quantise.py` has made."""
+"""Where the FP8 forward finds the blocks and scales that `side_kernels/quantise.py` has made."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkit.backends.common.schedule import lane_block
+from attnkit.backends.common.schedule import plane_block
 from attnkit.backends.common.sequences import Batch, Sequence
 from attnkit.backends.side_kernels.quantise import V_SCALE, scales_at
 
 
 class Scales(NamedTuple):
-    gains: Any
-    by_head: Any
-    WIDTH: Any
+    gains: gl.tensor  # (blocks of q, 64)
+    by_head: gl.tensor  # (B, Hk, FIELDS, WIDTH)
+    WIDTH: gl.constexpr
 
 
 @gluon.jit
 def query_block(batch: Batch, sequence: Sequence, head: gl.tensor, row: gl.tensor) -> gl.tensor:
-    return lane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, 64) + row // 64
+    return plane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, 64) + row // 64
 
 
 @gluon.jit
 def key_block(batch: Batch, sequence: Sequence, kv_head: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    return lane_block(batch.key_edges, batch.size, batch.keys, sequence, batch.heads // batch.group, kv_head, 64) + tile
+    return (
+        plane_block(batch.key_edges, batch.size, batch.keys, sequence, batch.heads // batch.group, kv_head, 64) + tile
+    )
 
 
 @gluon.jit

@@ -1,26 +1,34 @@
-"""Sets up the Hopper forward. `key_stream.py` holds its loading warp, and `forward_loop.py` its warpgroups."""
+"""Sets up the Hopper forward. `forward_producer.py` holds its producer, and `forward_loop.py` its consumers."""
 
 from dataclasses import replace
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.schedule import Schedule
-from attnkit.backends.common.softmax import Results
-from attnkit.backends.common.strided import by_row, strided
+from attnkit.backends.common.softmax import Results, results_of
+from attnkit.backends.common.strided import strided
 from attnkit.backends.hopper import forward_fp8_scales as fp8
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox
 from attnkit.backends.hopper.forward_loop import Own, attend
-from attnkit.backends.hopper.forward_producer import Call, Maps, Shared, launch_stream, start_warps
+from attnkit.backends.hopper.forward_producer import (
+    ForwardCall,
+    ForwardMaps,
+    ForwardShared,
+    launch_persistent,
+    start_warps,
+)
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
-from attnkit.backends.hopper.tensor_maps import TensorMap, allocate_tiles, mappable, staged, token_map
+from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
 from attnkit.backends.hopper.wgmma import tile_width
-from attnkit.backends.hopper.work_queue import Tickets, open_board
+from attnkit.backends.hopper.work_queue import TileCounter, open_queue
 from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
-from attnkit.runtime.launch import Descriptor, await_earlier
+from attnkit.runtime.cuda_driver import Descriptor
+from attnkit.runtime.launch import wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
@@ -30,7 +38,9 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     dim, v_dim = tile_width(problem.dim), tile_width(problem.v_dim)
     if takes_fp8(problem):
         blocks = quantised(plan, problem, dim, v_dim)
-        maps = [token_map(problem, view.widen(len(shape) + 3), *view.shape[1:]) for view in blocks[:3]]
+        maps = [
+            token_map(problem, view.widen(len(shape) + 3), *view.shape[1:]) for view in (blocks.q, blocks.k, blocks.v)
+        ]
         scales = fp8.Scales(blocks.gains, blocks.scales, gl.constexpr(max(dim, v_dim)))
         problem = replace(problem, shifts=blocks.shifts)
     else:
@@ -40,13 +50,13 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     out_map = token_map(problem, outputs.out, 64, min(v_dim, 128)) if by_tma else None
     terms = term_maps(problem, 64, tiles.keys, tiles.term_room)
 
-    results = Results(None if by_tma else strided(outputs.out, shape, v_dim), *(by_row(x, shape) for x in outputs[1:]))
+    results = results_of(problem, outputs, None if by_tma else strided(outputs.out, shape, v_dim))
     arguments = (*maps, *terms, out_map, results, gl.constexpr(tiles.held))
-    launch_stream(plan, problem, tiles, hopper_forward, *arguments, scales=scales)
+    launch_persistent(plan, problem, tiles, hopper_forward, *arguments, scales=scales)
 
 
 def _maps(plan: Plan, problem: Problem, tiles: ForwardTiles) -> list[Descriptor]:
-    q, k, v = (staged(plan, problem, view) for view in problem.inputs[:3])
+    q, k, v = (staged(plan, problem, view) for view in problem.qkv)
     widest = 256 if tiles.slices == 1 else 64  # See `load_into`.
     keys = (token_map(problem, x, tiles.keys // tiles.slices, min(tile_width(x.shape[-1]), widest)) for x in (k, v))
     return [token_map(problem, q, 64, tile_width(problem.dim)), *keys]
@@ -62,14 +72,14 @@ def hopper_forward(
     out_map: TensorMap,
     results: Results,
     HELD: gl.constexpr,
-    call: Call,
+    call: ForwardCall,
     schedule: Schedule,
-    tickets: Tickets,
-    EARLY: gl.constexpr,
+    counter: TileCounter,
+    PDL: gl.constexpr,
 ) -> None:
     V_TILE: gl.constexpr = [call.KEYS, call.DV] if call.scales is None else [call.DV, call.KEYS]
-    shared = Shared(
-        open_board(call.GROUPS),
+    shared = ForwardShared(
+        open_queue(call.GROUPS),
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
         (),
         open_inbox(allocate_tiles(k_map, call.STAGES, [call.KEYS, call.D]), call.GROUPS, FIRST_NAME),
@@ -78,14 +88,14 @@ def hopper_forward(
         open_term(mask_map, call.GROUPS),
     )
     fence_async_shared()
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     out = () if out_map is None else (out_map, allocate_tiles(out_map, call.GROUPS))
     start_warps(
         attend,
         call,
         shared,
         Own(out, results, HELD),
-        Maps(q_map, None, k_map, v_map, bias_map, mask_map),
+        ForwardMaps(q_map, None, k_map, v_map, bias_map, mask_map),
         schedule,
-        tickets,
+        counter,
     )

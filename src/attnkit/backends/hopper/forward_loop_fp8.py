@@ -9,12 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from attnkit.backends.common.dropout import dropped, kept
-from attnkit.backends.common.scores import LOG2E, Terms
+from attnkit.backends.common.dropout import dropped
+from attnkit.backends.common.scores import LOG2E, Terms, survivors
 from attnkit.backends.common.softmax import in_powers, power
 from attnkit.backends.hopper.channels import receive, release, slot
 from attnkit.backends.hopper.forward_fp8_scales import row_gains
-from attnkit.backends.hopper.forward_producer import Call, Shared
+from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared
 from attnkit.backends.hopper.forward_scores import Rows, tile_scores
 from attnkit.backends.hopper.wgmma import by_rows, resident, result_layout, row_shares, row_totals, start_scores
 
@@ -30,18 +30,18 @@ PACK = gl.constexpr(
 
 @gluon.jit
 def sweep_fp8(
-    call: Call,
-    shared: Shared,
+    call: ForwardCall,
+    shared: ForwardShared,
     rows: Rows,
     sums: gl.tuple,
     row_max: gl.tensor,
-    asked: gl.tensor,
+    q_count: gl.tensor,
     first: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
     """The weighted sum of the values, HEADROOM powers of 2 too large, with each row's maximum and sum."""
     ROW: gl.constexpr = row_max.type.layout
-    gain = row_gains(call.scales, call.batch, rows.sequence, rows.head, rows.first, ROW)
+    gain = row_gains(call.scales, call.batch, rows.head.sequence, rows.head.index, rows.first, ROW)
     total, maxima = sums[0], (row_max, row_max)
     row_sums = row_shares(gl.zeros([64, call.KEYS], gl.float32, result_layout(call.KEYS, 8)))
     for index in range(rows.steps):
@@ -52,22 +52,22 @@ def sweep_fp8(
         release(shared.k, count)
         if not call.terms.BARE:  # A term has to see true scores. Else the gain joins the exponential's multiply-add.
             products *= gain[:, None]
-        s, place = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)[:2]
-        e, decay, maxima = _absorb(s, gain if call.terms.BARE else gl.full_like(gain, 1.0), maxima, call.terms)
+        s, positions = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)[:2]
+        e, decay, maxima = _softmax_step(s, gain if call.terms.BARE else gl.full_like(gain, 1.0), maxima, call.terms)
         row_sums = row_sums * by_rows(decay, row_sums) + row_shares(e)
-        weights = _narrowed(dropped(e, call.terms.dropout, kept(call.terms.dropout, rows.stream, place)))
+        weights = _narrowed(dropped(e, call.terms.dropout, survivors(call.terms, rows.head, positions)))
         left = gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 4), assert_trivial=True)
         values = slot(shared.v, count).permute((1, 0))
         receive(shared.v, count)
         next_tile = warpgroup_mma(left, values, gl.zeros_like(total), use_acc=False, is_async=True)
         total = total * by_rows(decay, total) + warpgroup_mma_wait(0, deps=[next_tile])
         release(shared.v, count)
-    release(shared.q, asked)
+    release(shared.q, q_count)
     return (total,), maxima[0], row_totals(row_sums, row_max) * 2.0**-HEADROOM
 
 
 @gluon.jit
-def _absorb(s: gl.tensor, gain: gl.tensor, maxima: gl.tuple, terms: Terms) -> tuple:
+def _softmax_step(s: gl.tensor, gain: gl.tensor, maxima: gl.tuple, terms: Terms) -> tuple:
     """The online softmax of gain * s, with a reference that may fall as well as rise.
 
     e4m3 spans 17 powers of 2. Measured from the row's maximum, a long tail of small weights would round to nothing.

@@ -1,4 +1,4 @@
-"""A program that owns queries: one warp loads by TMA, and streams k and v past up to three warpgroups.
+"""A program that owns queries: a producer warp streams k and v, by TMA, past up to three consumer warpgroups.
 
 The forward is such a program, and so is the kernel for dq at wide heads.
 """
@@ -7,94 +7,114 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
-from attnkit.backends.common.block_ranges import Walk, key_walk, tile_of
+from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, tile_of
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
-from attnkit.backends.common.scores import terms_of
-from attnkit.backends.common.sequences import Sequence, batch_of, open_sequence
+from attnkit.backends.common.scores import Terms, terms_of
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, open_sequence
 from attnkit.backends.hopper import forward_fp8_scales as fp8
-from attnkit.backends.hopper.channels import drain
+from attnkit.backends.hopper.channels import Channel, drain
 from attnkit.backends.hopper.staged_terms import send_term
 from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load_into, query_rows
 from attnkit.backends.hopper.tuning import ForwardTiles
-from attnkit.backends.hopper.wgmma import constant, spans_of, tile_width
-from attnkit.backends.hopper.work_queue import Tickets, close_board, first_ticket, next_ticket, post, tickets_of
-from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.hopper.wgmma import Spans, constant, spans_of, tile_width
+from attnkit.backends.hopper.work_queue import TileCounter, close_queue, first_index, next_index, post, tile_counter
+from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.problem import Problem
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import least
 
 
-class Call(NamedTuple):
-    batch: Any
-    terms: Any
-    listed: Any
-    scales: Any
+class ForwardCall(NamedTuple):
+    batch: Batch
+    terms: Terms
+    listed: TileList | None
+    scales: fp8.Scales | None
     """None but in FP8."""
-    k_spans: Any
-    v_spans: Any
-    GROUPS: Any
-    TURNS: Any
+    k_spans: Spans
+    v_spans: Spans
+    GROUPS: gl.constexpr
+    PING_PONG: gl.constexpr
     """How many of them take turns."""
-    KEYS: Any
-    SLICES: Any
+    KEYS: gl.constexpr
+    SLICES: gl.constexpr
     """A tile of keys is made of this many steps of the walk, which need not lie side by side."""
-    STAGES: Any
-    D: Any
-    DV: Any
+    STAGES: gl.constexpr
+    D: gl.constexpr
+    DV: gl.constexpr
 
 
-class Shared(NamedTuple):
-    board: Any
-    q: Any
+class ForwardShared(NamedTuple):
+    queue: Channel
+    q: Channel
     """Its messages go to the warpgroups in turn, so each has a slot of its own."""
-    dout: Any
+    dout: Channel
     """Likewise. Empty in the forward."""
-    k: Any
-    v: Any
-    bias: Any
-    mask: Any
+    k: Channel
+    v: Channel
+    bias: Channel
+    mask: Channel
 
 
-class Maps(NamedTuple):
-    q: Any
-    dout: Any
-    k: Any
-    v: Any
-    bias: Any
-    mask: Any
+class ForwardMaps(NamedTuple):
+    q: TensorMap | None
+    dout: TensorMap | None
+    k: TensorMap | None
+    v: TensorMap | None
+    bias: TensorMap | None
+    mask: TensorMap | None
 
 
-def launch_stream(
+def launch_persistent(
     plan: Plan, problem: Problem, tiles: ForwardTiles, kernel: Any, *arguments: Any, scales: fp8.Scales | None = None
 ) -> None:
-    """`kernel` takes `arguments`, and then a `Call`, a `Schedule` and `Tickets`."""
+    """`kernel` takes `arguments`, and then a `ForwardCall`, a `Schedule` and `TileCounter`."""
     widths = tile_width(problem.dim), tile_width(problem.v_dim)
-    spans = (constant(spans_of(size)) for size in (widths if scales else (problem.dim, problem.v_dim)))
-    sizes = (tiles.groups, tiles.groups if tiles.turns else 1, tiles.keys, tiles.slices, tiles.stages, *widths)
-    listed = list_keys(plan, problem, tiles.keys // tiles.slices)
-    call = Call(batch_of(problem), terms_of(problem), listed, scales, *spans, *map(gl.constexpr, sizes))
+    k_spans, v_spans = (constant(spans_of(size)) for size in (widths if scales else (problem.dim, problem.v_dim)))
+    call = ForwardCall(
+        batch=batch_of(problem),
+        terms=terms_of(problem),
+        listed=list_keys(plan, problem, tiles.keys // tiles.slices),
+        scales=scales,
+        k_spans=k_spans,
+        v_spans=v_spans,
+        GROUPS=gl.constexpr(tiles.groups),
+        PING_PONG=gl.constexpr(tiles.groups if tiles.ping_pong else 1),
+        KEYS=gl.constexpr(tiles.keys),
+        SLICES=gl.constexpr(tiles.slices),
+        STAGES=gl.constexpr(tiles.stages),
+        D=gl.constexpr(widths[0]),
+        DV=gl.constexpr(widths[1]),
+    )
     queries = 64 * tiles.groups
     schedule = schedule_of(problem, problem.heads, problem.queries, queries, tiles.programs)
-    schedule = long_first(plan, problem, schedule, problem.inputs.by_query, queries, problem.options.block_q)
-    programs = min(schedule.total, problem.machine.processors * tiles.programs)
-    arguments = (*arguments, call, schedule, tickets_of(plan, problem, schedule, programs))
-    # An even share of the SM's 512 for a thread of each warpgroup. The kernel then moves the loader's to the others.
+    schedule = longest_first(plan, problem, schedule, problem.inputs.by_query, queries, problem.options.block_q)
+    programs = least(schedule.total, problem.machine.processors * tiles.programs)
+    arguments = (*arguments, call, schedule, tile_counter(plan, schedule, programs))
+    # An even share of the SM's 512 for a thread of each warpgroup. The kernel then moves the producer's to the others.
     registers = 512 // (tiles.programs * (tiles.groups + 1)) // 8 * 8
-    launch(plan, problem.machine, kernel, programs, *arguments, num_warps=4, maxnreg=registers)
+    launch(plan, kernel, programs, *arguments, num_warps=4, maxnreg=registers)
 
 
 @gluon.jit
 def start_warps(
-    WORKER: gl.constexpr, call: Call, shared: Shared, own: gl.tuple, maps: Maps, schedule: Schedule, tickets: Tickets
+    CONSUMER: gl.constexpr,
+    call: ForwardCall,
+    shared: ForwardShared,
+    own: gl.tuple,
+    maps: ForwardMaps,
+    schedule: Schedule,
+    counter: TileCounter,
 ) -> None:
-    """Each warpgroup runs WORKER, which is handed `own` too."""
+    """Each warpgroup runs CONSUMER, which is handed `own` too."""
     if call.GROUPS == 1:
         gl.warp_specialize(
             [
-                (_work, (WORKER, call, shared, own, gl.constexpr(0))),
-                (_load, (call, shared, maps, schedule, tickets)),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(0))),
+                (_produce, (call, shared, maps, schedule, counter)),
             ],
             [1],
             [24],
@@ -102,9 +122,9 @@ def start_warps(
     elif call.GROUPS == 2:
         gl.warp_specialize(
             [
-                (_work, (WORKER, call, shared, own, gl.constexpr(0))),
-                (_work, (WORKER, call, shared, own, gl.constexpr(1))),
-                (_load, (call, shared, maps, schedule, tickets)),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(0))),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(1))),
+                (_produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 1],
             [240, 24],
@@ -112,10 +132,10 @@ def start_warps(
     else:
         gl.warp_specialize(
             [
-                (_work, (WORKER, call, shared, own, gl.constexpr(0))),
-                (_work, (WORKER, call, shared, own, gl.constexpr(1))),
-                (_work, (WORKER, call, shared, own, gl.constexpr(2))),
-                (_load, (call, shared, maps, schedule, tickets)),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(0))),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(1))),
+                (_consume, (CONSUMER, call, shared, own, gl.constexpr(2))),
+                (_produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -123,19 +143,21 @@ def start_warps(
 
 
 @gluon.jit
-def _work(WORKER: gl.constexpr, call: Call, shared: Shared, own: gl.tuple, GROUP: gl.constexpr) -> None:
+def _consume(
+    CONSUMER: gl.constexpr, call: ForwardCall, shared: ForwardShared, own: gl.tuple, GROUP: gl.constexpr
+) -> None:
     """`warp_specialize` takes no function that came as an argument."""
-    WORKER(call, shared, own, GROUP)
+    CONSUMER(call, shared, own, GROUP)
 
 
 @gluon.jit
-def step_count(call: Call, first: gl.tensor, last: gl.tensor) -> gl.tensor:
+def step_count(call: ForwardCall, first: gl.tensor, last: gl.tensor) -> gl.tensor:
     return (last - first + call.SLICES - 1) // call.SLICES
 
 
 @gluon.jit
 def key_slice(
-    call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor, step: gl.tensor, last: gl.tensor
+    call: ForwardCall, sequence: Sequence, head: gl.tensor, row: gl.tensor, step: gl.tensor, last: gl.tensor
 ) -> tuple:
     """Where a step's keys start and stop, and its flags. A slice past the walk's end is empty."""
     SIZE: gl.constexpr = call.KEYS // call.SLICES
@@ -147,14 +169,16 @@ def key_slice(
 
 
 @gluon.jit
-def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: Tickets) -> None:
+def _produce(
+    call: ForwardCall, shared: ForwardShared, maps: ForwardMaps, schedule: Schedule, counter: TileCounter
+) -> None:
     """Keys are visited from the last to the first, so a causal walk meets its edge at once."""
-    items, asked, count, ticket = 0, 0, 0, first_ticket(tickets)
-    while ticket < schedule.total:
-        work = query_work(schedule, call.batch, ticket, 64 * call.GROUPS)
+    work_count, q_count, count, tile_index = 0, 0, 0, first_index(counter, schedule)
+    while tile_index < schedule.total:
+        work = query_work(schedule, call.batch, tile_index, 64 * call.GROUPS)
         sequence, head, row = open_sequence(call.batch, work.sequence), work.head, work.tile * 64 * call.GROUPS
         if row < sequence.queries:
-            post(shared.board, items, work)
+            post(shared.queue, work_count, work)
             walk = key_walk(call.listed, sequence, head, row, 64 * call.GROUPS, call.KEYS // call.SLICES)
             steps = step_count(call, walk.first, walk.last)
             for index in range(steps):
@@ -163,23 +187,23 @@ def _load(call: Call, shared: Shared, maps: Maps, schedule: Schedule, tickets: T
                 if index == 0:  # After the first keys, since the last queries stay in use for longer.
                     for group in gl.static_range(call.GROUPS):
                         queries = _queries(call, sequence, head, row + 64 * group)
-                        load_into(shared.q, asked + group, maps.q, (queries,))
+                        load_into(shared.q, q_count + group, maps.q, (queries,))
                         if maps.dout is not None:
-                            load_into(shared.dout, asked + group, maps.dout, (queries,))
+                            load_into(shared.dout, q_count + group, maps.dout, (queries,))
                 send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, start, False)
                 send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, start, False)
                 load_into(shared.v, count, maps.v, values)
                 count += 1
-            asked += gl.where(steps > 0, call.GROUPS, 0)
-            items += 1
-        ticket = next_ticket(tickets, ticket)
-    close_board(shared.board, items)
+            q_count += gl.where(steps > 0, call.GROUPS, 0)
+            work_count += 1
+        tile_index = next_index(counter, schedule)
+    close_queue(shared.queue, work_count)
     drain(shared.k, count)
     drain(shared.v, count)
 
 
 @gluon.jit
-def _queries(call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor) -> tuple:
+def _queries(call: ForwardCall, sequence: Sequence, head: gl.tensor, row: gl.tensor) -> tuple:
     if call.scales is None:
         rows = query_rows(sequence, head, row)
     else:
@@ -188,7 +212,9 @@ def _queries(call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor) ->
 
 
 @gluon.jit
-def _sources(call: Call, sequence: Sequence, head: gl.tensor, row: gl.tensor, walk: Walk, step: gl.tensor) -> tuple:
+def _sources(
+    call: ForwardCall, sequence: Sequence, head: gl.tensor, row: gl.tensor, walk: Walk, step: gl.tensor
+) -> tuple:
     """Where a step's slices of k and v come from."""
     keys, values, kv_head = (), (), head // call.batch.group
     for at in gl.static_range(call.SLICES):

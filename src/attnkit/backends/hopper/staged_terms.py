@@ -8,16 +8,17 @@ from dataclasses import replace
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
-from attnkit.backends.common.positions import Place
-from attnkit.backends.common.scores import load_term
+from attnkit.backends.common.positions import Positions
+from attnkit.backends.common.scores import Head, load_term
 from attnkit.backends.common.sequences import Batch, Sequence
 from attnkit.backends.common.strided import Strided, unravel
 from attnkit.backends.hopper.channels import Channel, announce, open_channel, receive, release, stage_of
-from attnkit.backends.hopper.tensor_maps import DTYPES, TensorMap, swizzled
+from attnkit.backends.hopper.tensor_maps import DTYPES, swizzled
 from attnkit.backends.hopper.versions import tma_load
 from attnkit.problem import Problem
-from attnkit.runtime.launch import Descriptor
+from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.view import ALIGNMENT, View
 
 STAGES = gl.constexpr(2)
@@ -33,7 +34,13 @@ def _planes(view: View) -> int:
 def is_staged(problem: Problem, view: View | None) -> bool:
     if view is None or problem.inputs.key_start is not None:  # The first key tile would start at an unaligned column.
         return False
-    return view.step(-2) != 0 and view.step(-1) != 0 and view.tidy and view.dtype in DTYPES and _planes(view) < 2**31
+    return (
+        view.step(-2) != 0
+        and view.step(-1) != 0
+        and view.aligned_rows
+        and view.dtype in DTYPES
+        and _planes(view) < 2**31
+    )
 
 
 def staged_bytes(problem: Problem) -> int:
@@ -112,20 +119,21 @@ def take_term(
     count: gl.tensor,
     term: Strided,
     batch: Batch,
-    sequence: Sequence,
-    head: gl.tensor,
-    place: Place,
+    head: Head,
+    positions: Positions,
     edge: gl.tensor,
     GROUP: gl.constexpr,
     BY_KEY: gl.constexpr,
 ) -> gl.tensor:
     """This warpgroup's tile, transposed if BY_KEY."""
-    LAYOUT: gl.constexpr = place.key.at.type.layout
-    if len(channel) == 0:
+    LAYOUT: gl.constexpr = positions.key.at.type.layout
+    if term is None:
+        tile = 1
+    elif len(channel) == 0:
         if edge:
-            tile = load_term(term, batch, sequence, head, place, True)
+            tile = load_term(term, batch, head, positions, True)
         else:  # With no bound to check, the loads can be wider.
-            tile = load_term(term, batch, sequence, head, place, False)
+            tile = load_term(term, batch, head, positions, False)
     else:
         receive(channel, count)
         stored = channel.slots.index(stage_of(channel, count) * (channel.slots.shape[0] // STAGES) + GROUP)

@@ -7,10 +7,9 @@ on, a load gives zeros and a store leaves memory alone.
 
 Those FAR rows have to be taken off again. The map's base cannot do it, as it must be mapped memory, and strides cannot
 be negative. So one more axis steps forward until the address wraps round 2^64. That leaves one of TMA's five axes,
-the lane, for the batch and the head together.
+the plane, for the batch and the head together. `triton.tools.ragged_tma` has the same idea.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +22,9 @@ from attnkit.backends.common.sequences import Sequence
 from attnkit.backends.hopper.channels import Channel, announce, slot
 from attnkit.backends.hopper.versions import reinterpret, tma_load, tma_store
 from attnkit.problem import E4M3, Problem
-from attnkit.runtime.launch import Descriptor
+from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import cdiv, gcd, most
 from attnkit.runtime.view import ALIGNMENT, Shape, View
 
 FAR = gl.constexpr(2**30)
@@ -42,16 +42,20 @@ def swizzled(block: Shape, dtype: torch.dtype) -> Any:
     return gl.NVMMASharedLayout.get_default_for(list(block), DTYPES[dtype])
 
 
-def _lanes(problem: Problem, view: View) -> tuple[int, int, int, int]:
-    """The lane axis's size and stride, and how many lanes apart two batch entries and two heads lie."""
+def _planes_of(problem: Problem, view: View) -> tuple[int, int, int, int]:
+    """The plane axis's size and stride, and how many planes apart two batch entries and two heads lie."""
     batch, batch_stride = view.batch_axes(problem.batch_shape)[0]
-    stride = math.gcd(batch_stride, view.step(-3))
-    by_batch, by_head = (step // max(stride, 1) for step in (batch_stride, view.step(-3)))
+    stride = gcd(batch_stride, view.step(-3))
+    by_batch, by_head = (step // most(stride, 1) for step in (batch_stride, view.step(-3)))
     return (batch - 1) * by_batch + (view.shape[-3] - 1) * by_head + 1, stride, by_batch, by_head
 
 
 def mappable(problem: Problem, view: View) -> bool:
-    return view.tidy and len(view.batch_axes(problem.batch_shape)) == 1 and _lanes(problem, view)[0] < FAR.value
+    return (
+        view.aligned_rows
+        and len(view.batch_axes(problem.batch_shape)) == 1
+        and _planes_of(problem, view)[0] < FAR.value
+    )
 
 
 def staged(plan: Plan, problem: Problem, view: View) -> View:
@@ -60,20 +64,20 @@ def staged(plan: Plan, problem: Problem, view: View) -> View:
         return view
     *leading, width = view.shape
     vector = ALIGNMENT // problem.dtype.itemsize
-    copy = plan.empty((*leading, -(-width // vector) * vector), problem.dtype).narrow(-1, 0, width)
+    copy = plan.empty((*leading, cdiv(width, vector) * vector), problem.dtype).narrow(-1, 0, width)
     plan.call(torch.Tensor.copy_, copy, view)
     return copy
 
 
 def token_map(problem: Problem, view: View, rows: int, width: int) -> Descriptor:
-    """Axes (wrap, lane, end, row, column), for tiles of rows x width. Columns past the head size are clipped too.
+    """Axes (wrap, plane, end, row, column), for tiles of rows x width. Columns past the head size are clipped too.
 
-    The wrap and end axes only have to be long enough, so their sizes also tell the kernel how to find a lane.
+    The wrap and end axes only have to be long enough, so their sizes also tell the kernel how to find a plane.
     """
-    lanes, lane, by_batch, by_head = _lanes(problem, view)
+    planes, plane, by_batch, by_head = _planes_of(problem, view)
     row, far = view.step(-2), FAR.value
-    shape = (far + 1 + by_batch, lanes, far + 1 + by_head, far, view.shape[-1])
-    mapped = replace(view, shape=shape, strides=(2**64 // far - row, lane, row, row, 1))
+    shape = (far + 1 + by_batch, planes, far + 1 + by_head, far, view.shape[-1])
+    mapped = replace(view, shape=shape, strides=(2**64 // far - row, plane, row, row, 1))
     block = (1, 1, 1, rows, width)
     return Descriptor(mapped, block, swizzled(block, view.dtype))
 
@@ -107,8 +111,8 @@ def key_extent(sequence: Sequence, tile: gl.tensor, BLOCK: gl.constexpr, LATE_ST
 
 @gluon.jit
 def _coordinates(tokens: TensorMap, rows: gl.tuple, COLUMN: gl.constexpr) -> tuple:
-    lane = rows[0] * (tokens.shape[0] - FAR - 1) + rows[1] * (tokens.shape[2] - FAR - 1)
-    return FAR, lane, rows[2], FAR - rows[3], COLUMN
+    plane = rows[0] * (tokens.shape[0] - FAR - 1) + rows[1] * (tokens.shape[2] - FAR - 1)
+    return FAR, plane, rows[2], FAR - rows[3], COLUMN
 
 
 @gluon.jit

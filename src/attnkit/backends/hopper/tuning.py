@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import spans_of, tile_width
-from attnkit.problem import E4M3, Problem
+from attnkit.problem import E4M3, SHIFTED_SCORES, Problem
 
 
 class ForwardTiles(NamedTuple):
     groups: int
-    """Warpgroups, with 64 queries each."""
+    """Consumer warpgroups, with 64 queries each."""
     keys: int
     stages: int
     slices: int = 1
@@ -20,7 +20,7 @@ class ForwardTiles(NamedTuple):
     """On each SM. More than one only with a single warpgroup."""
     held: bool = False
     """q is kept in registers."""
-    turns: bool = True
+    ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
 
 
@@ -43,7 +43,7 @@ FORWARD = {
     128: ForwardTiles(2, 128, 2),
     256: ForwardTiles(2, 64, 2, term_room=0),
 }
-FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, turns=False)
+FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
 BACKWARD = {
     32: BackwardTiles(128, 3, 32, 4),
     64: BackwardTiles(128, 3, 64, 4),
@@ -56,6 +56,9 @@ BACKWARD_WITH_TERMS = BACKWARD | {
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
 """A staged mask or bias takes part of the outbox's memory."""
+
+LIGHT = SHIFTED_SCORES | {"softcap", "fill_masked"}
+"""The features that are known to leave registers for a third warpgroup, or for q."""
 
 
 def width_of(problem: Problem) -> int:
@@ -71,7 +74,8 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     options, width = problem.options, width_of(problem)
     tiles = FP8 if takes_fp8(problem) else FORWARD[width]
     terms = (problem.inputs.bias, problem.inputs.mask)
-    heavy = options.dropout_p or any(term and term.step(-1) for term in terms)  # These need registers by the tile.
+    # Dropout, and terms that vary along a row, need registers by the tile.
+    heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
     if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
@@ -95,4 +99,4 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
 def dq_tiles(problem: Problem) -> ForwardTiles:
     """At wide heads, where dq has a kernel of its own."""
     groups = 1 if problem.options.block_q == 64 else 2
-    return ForwardTiles(groups, 64, 2, programs=2 // groups, turns=False)
+    return ForwardTiles(groups, 64, 2, programs=2 // groups, ping_pong=False)

@@ -1,29 +1,29 @@
 """Matrix products over a head size that need not be a power of 2.
 
 Shared memory holds tiles as wide as the next power of 2, and TMA fills the spare columns with zeros. The products take
-only the *spans* that are in use, so 96 costs what 64 + 32 do. A result is a tuple, with one tensor for each span.
+only the *spans* that are in use, so 96 costs what 64 + 32 do. An accumulator is a tuple, with one tensor for each span.
 """
 
 from typing import Any
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attnkit.backends.common.strided import Strided, store_rows
+from attnkit.runtime.sizes import next_power_of_2
 
 Spans = tuple[tuple[int, int], ...]
 
 
 def tile_width(size: int) -> int:
-    return max(32, triton.next_power_of_2(size))
+    return max(32, next_power_of_2(size))
 
 
 def spans_of(size: int) -> Spans:
     """(first column, width) pairs. None is wider than 128."""
     width = tile_width(size)
-    rest = max(width // 8, triton.next_power_of_2(max(size - width // 2, 1)))
+    rest = max(width // 8, next_power_of_2(max(size - width // 2, 1)))
     if width < 128 or (width == 128 and rest == 64):
         return ((0, width),)
     return ((0, width // 2), (width // 2, rest))

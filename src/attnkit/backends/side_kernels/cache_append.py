@@ -1,18 +1,20 @@
 """Writes new keys and values to a cache, and rotates those keys and the queries."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnkit.backends.common.e4m3 import is_native, to_e4m3
-from attnkit.backends.common.pages import Pages, locate, pages_of
+from attnkit.backends.common.faults import CACHE_ROW, PAGE, sequence_verdict, verdict
+from attnkit.backends.common.pages import Pages, is_padding, locate, pages_of
 from attnkit.backends.common.scores import descale
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence
 from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, plane, store_rows, strided
-from attnkit.problem import Appendix, Problem
-from attnkit.runtime.launch import await_earlier, launch
+from attnkit.problem import NewKV, Problem
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import cdiv, most, next_power_of_2
 from attnkit.runtime.view import View
 
 ROWS = tl.constexpr(8)
@@ -20,29 +22,29 @@ ROWS = tl.constexpr(8)
 
 
 class Move(NamedTuple):
-    source: Any
-    target: Any
-    descale: Any
-    WIDTH: Any
+    source: Strided  # (B, heads, new, width)
+    target: Strided
+    descale: Strided | None
+    WIDTH: tl.constexpr
 
 
 class Rotary(NamedTuple):
-    cos: Any
-    sin: Any
-    positions: Any
-    pairs: Any
-    query_step: Any
+    cos: Strided  # (positions, pairs)
+    sin: Strided
+    positions: int
+    pairs: int
+    query_step: int
     """1 if each query has its own position, and 0 if all stand at the first new key."""
-    INTERLEAVED: Any
+    INTERLEAVED: tl.constexpr
 
 
-def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: bool) -> View:
+def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) -> View:
     """Returns the queries to attend with."""
-    inputs, (k, v, cos, sin) = problem.inputs, appendix
+    inputs, k, v, cos, sin = problem.inputs, new.new_k, new.new_v, new.rotary_cos, new.rotary_sin
     assert k is not None and v is not None
 
     def move(source: View, target: View, factors: View | None) -> Move:
-        width = triton.next_power_of_2(source.shape[-1])
+        width = next_power_of_2(source.shape[-1])
         ends = (strided(view, view.shape[:1], width) for view in (source, target))
         return Move(*ends, broadcast(factors, problem.batch_shape), tl.constexpr(width))
 
@@ -50,16 +52,16 @@ def append(plan: Plan, problem: Problem, appendix: Appendix[View], interleaved: 
     if cos and sin:
         tables = (by_row(table.widen(3), ()) for table in (cos, sin))
         rotary = Rotary(*tables, *cos.shape, int(problem.windowed), tl.constexpr(interleaved))
-        q, rows = plan.empty(q.shape, q.dtype), max(rows, problem.queries * problem.heads)
+        q, rows = plan.empty(q.shape, q.dtype), most(rows, problem.queries * problem.heads)
     moves = (
         rotary and move(inputs.q, q, None),
         move(k, inputs.k, inputs.k_descale),
         move(v, inputs.v, inputs.v_descale),
     )
-    tiles = triton.cdiv(rows, ROWS.value)
+    tiles = cdiv(rows, ROWS.value)
     batch = batch_of(problem)._replace(left=None, right=None, key_start=None)
     arguments = (*moves, rotary, batch, pages_of(problem), tiles, is_native(problem.machine))
-    launch(plan, problem.machine, _append, problem.batch * tiles, *arguments)
+    launch(plan, _append, problem.batch * tiles, *arguments)
     return q
 
 
@@ -73,9 +75,9 @@ def _append(
     pages: Pages,
     tiles: tl.tensor,
     NATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     sequence = open_sequence(batch, tl.program_id(0) // tiles)
     pair = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
     length = clamp(tl.load(plane(batch.key_end, sequence.batch, 0)), -batch.appended, batch.keys)
@@ -87,11 +89,14 @@ def _append(
     kv_heads = batch.heads // batch.group
     token, head = pair // kv_heads, pair % kv_heads
     at = length + token
-    live = (token < batch.appended) & (length >= 0) & (at < batch.keys)
+    live = (token < batch.appended) & (sequence_verdict(batch, sequence) == 1)
     page, row = sequence.batch, at
     if pages is not None:
         page, row = locate(pages, sequence, at, live)
-        live &= (page >= 0) & (page < pages.count)
+        live &= ~is_padding(pages, batch, sequence)
+        is_wrong = live & ((page < 0) | (page >= pages.count))
+        verdict(batch.note, tl.max(is_wrong.to(tl.int32)) != 0, CACHE_ROW if pages.SIZE == 0 else PAGE, sequence.batch)
+        live &= ~is_wrong
     _write(k, sequence, page, head, row, live, _read(k, rotary, sequence, head, token, at, live), NATIVE)
     _write(v, sequence, page, head, row, live, _read(v, None, sequence, head, token, at, live), NATIVE)
 
@@ -132,5 +137,6 @@ def _write(
     NATIVE: tl.constexpr,
 ) -> None:
     if move.target.pointer.dtype.element_ty == tl.uint8 and x.dtype != tl.uint8:
-        x = to_e4m3(x.to(tl.float32) / descale(move.descale, sequence, head), NATIVE)
+        x = x.to(tl.float32)
+        x = to_e4m3(x / descale(move.descale, sequence, head) + x * 0, NATIVE)  # e4m3 has no infinity, so that is NaN.
     store_rows(move.target, plane(move.target, page, head), row, tl.arange(0, move.WIDTH)[None, :], live, x)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from attnkit.backends.common.schedule import lane_by_lane
+from attnkit.backends.common.schedule import plane_by_plane
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
@@ -16,7 +16,7 @@ WAVES = 1.9
 
 def head_splits(problem: Problem, block: int) -> int:
     """Among how many programs a key tile's query heads are shared."""
-    tiles = lane_by_lane(problem, problem.kv_heads, problem.keys, block).total
+    tiles = plane_by_plane(problem, problem.kv_heads, problem.keys, block).total
     divisors = (count for count in range(1, problem.group) if problem.group % count == 0)
     return next((count for count in divisors if tiles * count >= WAVES * problem.machine.processors), problem.group)
 

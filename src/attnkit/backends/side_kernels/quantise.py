@@ -15,19 +15,28 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.e4m3 import LARGEST, from_e4m3, is_native, to_e4m3
-from attnkit.backends.common.schedule import Schedule, key_work, lane_block, lane_by_lane, lane_tiles, lanes, query_work
+from attnkit.backends.common.schedule import (
+    Schedule,
+    key_work,
+    plane_block,
+    plane_by_plane,
+    plane_count,
+    plane_tiles,
+    query_work,
+)
 from attnkit.backends.common.scores import descale
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, store_rows, strided
-from attnkit.problem import E4M3, Problem
+from attnkit.problem import E4M3, SHIFTED_SCORES, Problem
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import cdiv, least, next_power_of_2
 from attnkit.runtime.view import View
 
 BLOCK = tl.constexpr(64)
 SHARES = tl.constexpr(32)
 """The most programs that survey one head."""
-CENTRE, K_SCALE, V_SCALE, PLANES = (tl.constexpr(at) for at in range(4))
+CENTRE, K_SCALE, V_SCALE, FIELDS = (tl.constexpr(at) for at in range(4))
 
 
 class Quantised(NamedTuple):
@@ -42,31 +51,31 @@ class Quantised(NamedTuple):
     gains: View
     """(blocks of q, 64): what a row's products are to be multiplied by."""
     scales: View
-    """(B, Hk, PLANES, the wider of D and DV), where K_SCALE is the same in each channel."""
+    """(B, Hk, FIELDS, the wider of D and DV), where K_SCALE is the same in each channel."""
     shifts: View | None
 
 
 class Side(NamedTuple):
-    source: Any
-    target: Any
+    source: Strided
+    target: tl.tensor | Strided
     """Blocks of e4m3, or a `Strided` for the rounded values in the source's dtype."""
-    descale: Any
-    WIDTH: Any
+    descale: Strided | None
+    WIDTH: tl.constexpr
 
 
-class Call(NamedTuple):
-    batch: Any
-    scales: Any
-    WIDTH: Any
-    CENTRED: Any
-    BLOCKED: Any
-    NATIVE: Any
+class Rounding(NamedTuple):
+    batch: Batch
+    scales: tl.tensor
+    WIDTH: tl.constexpr
+    CENTRED: tl.constexpr
+    BLOCKED: tl.constexpr
+    NATIVE: tl.constexpr
 
 
 def quantised(plan: Plan, problem: Problem, dim: int, v_dim: int) -> Quantised:
     """Inputs that are e4m3 already are only laid out anew."""
     queries, keys = (
-        lanes(problem, heads) * lane_tiles(problem, length, BLOCK.value)
+        plane_count(problem, heads) * plane_tiles(problem, length, BLOCK.value)
         for heads, length in ((problem.heads, problem.queries), (problem.kv_heads, problem.keys))
     )
     q, k, v = (plan.empty(shape, E4M3) for shape in ((queries, 64, dim), (keys, 64, dim), (keys, v_dim, 64)))
@@ -78,8 +87,8 @@ def rounded(plan: Plan, problem: Problem) -> Problem:
     """For the other kernels: the same call, on the rounded values in their own dtype."""
     if not problem.options.fp8:
         return problem
-    q, k, v = views = [plan.empty(view.shape, view.dtype) for view in problem.inputs[:3]]
-    widths = tuple(triton.next_power_of_2(view.shape[-1]) for view in views)
+    q, k, v = views = [plan.empty(view.shape, view.dtype) for view in problem.qkv]
+    widths = tuple(next_power_of_2(view.shape[-1]) for view in views)
     targets = tuple(strided(view, problem.batch_shape, width) for view, width in zip(views, widths, strict=True))
     shifts = _round(plan, problem, targets, widths, None)[1]
     inputs, options = problem.inputs._replace(q=q, k=k, v=v), problem.options._replace(fp8=False)
@@ -93,27 +102,25 @@ def _round(
     factors = (inputs.q_descale, inputs.k_descale, inputs.v_descale)
     q, k, v = (
         Side(strided(view, shape, size), target, broadcast(factor, shape), tl.constexpr(size))
-        for view, target, factor, size in zip(inputs[:3], targets, factors, widths, strict=True)
+        for view, target, factor, size in zip(problem.qkv, targets, factors, widths, strict=True)
     )
     heads = problem.batch * problem.kv_heads
-    scales = plan.empty((problem.batch, problem.kv_heads, PLANES.value, width), torch.float32)
-    centred = problem.options.fp8 and not problem.options.softcap  # A softcap does notice.
+    scales = plan.empty((problem.batch, problem.kv_heads, FIELDS.value, width), torch.float32)
+    centred = problem.options.fp8 and problem.features <= SHIFTED_SCORES
     batch = batch_of(problem)._replace(right=None, q_offsets=None)
     batch = batch._replace(left=None) if batch.appended is None else batch
-    call = Call(batch, scales, *map(tl.constexpr, (width, centred, gains is not None)), is_native(machine))
+    call = Rounding(batch, scales, *map(tl.constexpr, (width, centred, gains is not None)), is_native(machine))
 
-    shares, found = min(SHARES.value, triton.cdiv(4 * machine.processors, heads)), None
+    shares, found = least(SHARES.value, cdiv(4 * machine.processors, heads)), None
     if problem.options.fp8:
         found = plan.empty((heads, shares, 4, width), torch.float32)
-        launch(plan, machine, _survey, heads * shares, call, k, v, found, shares, num_warps=8)
-    launch(plan, machine, _settle, heads, call, k, v, found, shares)
-    schedule = lane_by_lane(problem, problem.kv_heads, problem.keys, BLOCK.value)
-    launch(plan, machine, _round_keys, schedule.total, call, k, v, schedule)
-    shifts = problem.by_row(plan.empty(problem.lse_shape, torch.float32)) if centred else None
-    schedule = lane_by_lane(problem, problem.heads, problem.queries, BLOCK.value)
-    launch(
-        plan, machine, _round_queries, schedule.total, call, q, gains, by_row(shifts, shape), problem.scale, schedule
-    )
+        launch(plan, _survey, heads * shares, call, k, v, found, shares, num_warps=8)
+    launch(plan, _settle, heads, call, k, v, found, shares)
+    schedule = plane_by_plane(problem, problem.kv_heads, problem.keys, BLOCK.value)
+    launch(plan, _round_keys, schedule.total, call, k, v, schedule)
+    shifts = problem.like_lse(plan.empty(problem.lse_shape, torch.float32)) if centred else None
+    schedule = plane_by_plane(problem, problem.heads, problem.queries, BLOCK.value)
+    launch(plan, _round_queries, schedule.total, call, q, gains, by_row(shifts, shape), problem.scale, schedule)
     return scales, shifts
 
 
@@ -137,15 +144,15 @@ def _scale(size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _survey(call: Call, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -> None:
+def _survey(call: Rounding, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -> None:
     """For each channel over a share of the keys: k's sum, highest and lowest, and v's largest size."""
-    lane, kv_heads = tl.program_id(0) // shares, call.batch.heads // call.batch.group
-    sequence = open_sequence(call.batch, lane // kv_heads)
+    plane, kv_heads = tl.program_id(0) // shares, call.batch.heads // call.batch.group
+    sequence = open_sequence(call.batch, plane // kv_heads)
     total, size = tl.zeros([8, call.WIDTH], tl.float32), tl.zeros([8, call.WIDTH], tl.float32)
     high, low = total - float("inf"), total + float("inf")
     for first in range(sequence.key_start + tl.program_id(0) % shares * BLOCK, sequence.key_end, shares * BLOCK):
-        keys, live = _keys(k, sequence, lane % kv_heads, first, call.WIDTH)
-        values = _keys(v, sequence, lane % kv_heads, first, call.WIDTH)[0]
+        keys, live = _keys(k, sequence, plane % kv_heads, first, call.WIDTH)
+        values = _keys(v, sequence, plane % kv_heads, first, call.WIDTH)[0]
         keys, live = _finite(keys.to(tl.float32)).reshape(8, 8, call.WIDTH), live.reshape(8, 8, 1)
         total += tl.sum(keys, 0)
         high = tl.maximum(high, tl.max(tl.where(live, keys, float("-inf")), 0))
@@ -162,11 +169,11 @@ def _survey(call: Call, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -
 def scales_at(
     scales: tl.tensor, batch: Batch, sequence: Sequence, kv_head: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return scales + (sequence.batch.to(tl.int64) * (batch.heads // batch.group) + kv_head) * (PLANES * WIDTH)
+    return scales + (sequence.batch.to(tl.int64) * (batch.heads // batch.group) + kv_head) * (FIELDS * WIDTH)
 
 
 @triton.jit
-def _settle(call: Call, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -> None:
+def _settle(call: Rounding, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -> None:
     kv_heads, columns = call.batch.heads // call.batch.group, tl.arange(0, call.WIDTH)
     sequence, head = open_sequence(call.batch, tl.program_id(0) // kv_heads), tl.program_id(0) % kv_heads
     centre = tl.zeros([call.WIDTH], tl.float32)
@@ -188,13 +195,13 @@ def _settle(call: Call, k: Side, v: Side, found: tl.tensor, shares: tl.tensor) -
 
 
 @triton.jit
-def _bits(x: tl.tensor, scale: tl.tensor, call: Call) -> tl.tensor:
+def _bits(x: tl.tensor, scale: tl.tensor, call: Rounding) -> tl.tensor:
     return to_e4m3(x * (1 / scale) + x * 0, call.NATIVE)  # The last term turns an infinity into NaN.
 
 
 @triton.jit
 def _store_values(
-    side: Side, origin: tl.tensor, rows: tl.tensor, live: tl.tensor, bits: tl.tensor, scale: tl.tensor, call: Call
+    side: Side, origin: tl.tensor, rows: tl.tensor, live: tl.tensor, bits: tl.tensor, scale: tl.tensor, call: Rounding
 ) -> None:
     values = from_e4m3(bits, call.NATIVE).to(tl.float32) * scale
     store_rows(side.target, origin, rows, tl.arange(0, side.WIDTH)[None, :], live, values)
@@ -216,7 +223,7 @@ def _for_tensor_cores(v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_keys(call: Call, k: Side, v: Side, schedule: Schedule) -> None:
+def _round_keys(call: Rounding, k: Side, v: Side, schedule: Schedule) -> None:
     work = key_work(schedule, call.batch, tl.program_id(0), BLOCK)
     sequence, head, first = open_sequence(call.batch, work.sequence), work.head, work.tile * BLOCK
     if first >= sequence.key_end:
@@ -231,7 +238,7 @@ def _round_keys(call: Call, k: Side, v: Side, schedule: Schedule) -> None:
         values = _bits(values.to(tl.float32), v_scale, call)
     if call.BLOCKED:
         batch = call.batch
-        block = lane_block(batch.key_edges, batch.size, batch.keys, sequence, schedule.heads, head, BLOCK) + work.tile
+        block = plane_block(batch.key_edges, batch.size, batch.keys, sequence, schedule.heads, head, BLOCK) + work.tile
         _store_block(k, block, keys)
         _store_block(v, block, _for_tensor_cores(values))
     else:
@@ -242,7 +249,7 @@ def _round_keys(call: Call, k: Side, v: Side, schedule: Schedule) -> None:
 
 @triton.jit
 def _round_queries(
-    call: Call, q: Side, gains: tl.tensor, shifts: Strided, scale: tl.tensor, schedule: Schedule
+    call: Rounding, q: Side, gains: tl.tensor, shifts: Strided, scale: tl.tensor, schedule: Schedule
 ) -> None:
     work = query_work(schedule, call.batch, tl.program_id(0), BLOCK)
     sequence, head = open_sequence(call.batch, work.sequence), work.head
@@ -263,7 +270,9 @@ def _round_queries(
         bits = _bits(x, q_scale, call)
     if call.BLOCKED:
         batch = call.batch
-        block = lane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, BLOCK) + work.tile
+        block = (
+            plane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, BLOCK) + work.tile
+        )
         gain = q_scale * tl.load(scales + K_SCALE * call.WIDTH)
         # The kernel takes a row's maximum before it applies the gain, which therefore has to be positive.
         _store_block(q, block, tl.where(gain < 0, bits ^ 0x80, bits))

@@ -3,44 +3,46 @@
 The padding has a shift of +inf, so its probabilities are 0 and the main kernels need no mask for it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.schedule import Schedule, lane_block, lane_by_lane, lane_tiles, lanes, query_work
+from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.common.softmax import shift_of
 from attnkit.backends.common.strided import Strided, by_row, load_rows, strided
 from attnkit.problem import Problem, Saved
-from attnkit.runtime.launch import Long, Multiple, await_earlier, launch
+from attnkit.runtime.compiler import Long, Multiple
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import next_power_of_2
 from attnkit.runtime.view import View
 
 SHIFT, DELTA, REST = (tl.constexpr(at) for at in range(3))
-"""The planes. DELTA holds delta - dlse, and REST is there only if the forward kept an `lse_rest`."""
+"""The fields. DELTA holds delta - dlse, and REST is there only if the forward kept an `lse_rest`."""
 
 
 class RowStats(NamedTuple):
-    """An fp32 buffer shaped (planes, lanes, tiles, BLOCK)."""
+    """An fp32 buffer shaped (fields, planes, tiles, BLOCK)."""
 
-    pointer: Any
-    plane: Any
-    """The stride between planes."""
-    BLOCK: Any
-    PLANES: Any
+    pointer: tl.tensor
+    stride: Multiple
+    """Between fields."""
+    BLOCK: tl.constexpr
+    FIELDS: tl.constexpr
 
 
 def prepare_rows(
     plan: Plan, problem: Problem, saved: Saved[View], delta: View, block: int, clear: tuple[View, ...] = ()
 ) -> RowStats:
-    """Also zeros the contiguous buffers in `clear`, each shaped (lanes * tiles, a power of 2)."""
-    planes, tiles = 2 if saved.lse_rest is None else 3, lane_tiles(problem, problem.queries, block)
-    buffer = plan.empty((planes, lanes(problem, problem.heads), tiles, block), torch.float32)
-    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), tl.constexpr(block), tl.constexpr(planes))
-    width = triton.next_power_of_2(problem.v_dim)
+    """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, a power of 2)."""
+    fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
+    buffer = plan.empty((fields, plane_count(problem, problem.heads), tiles, block), torch.float32)
+    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), tl.constexpr(block), tl.constexpr(fields))
+    width = next_power_of_2(problem.v_dim)
     shape = problem.batch_shape
     given = Saved(
         dout=strided(saved.dout, shape, width),
@@ -49,19 +51,19 @@ def prepare_rows(
         lse=by_row(saved.lse, shape),
         lse_rest=by_row(saved.lse_rest, shape),
     )
-    schedule = lane_by_lane(problem, problem.heads, problem.queries, block)
+    schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
     # Only the units of the terms matter here. Leaving out the rest saves compiling for each of them.
-    terms = Terms._make([None] * len(Terms._fields))._replace(FOLDED=terms_of(problem).FOLDED)
+    terms = Terms(FOLDED=terms_of(problem).FOLDED)
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
     arguments = (given, by_row(delta, shape), stats, cleared, bare_batch(problem), terms, schedule, tl.constexpr(width))
-    launch(plan, problem.machine, _prepare_rows, schedule.total, *arguments, num_warps=8)
+    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
     return stats
 
 
 @triton.jit
 def stats_tile(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    """The number, within a plane, of the sequence's first tile."""
-    return lane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, stats.BLOCK)
+    """The number, within a field, of the sequence's first tile."""
+    return plane_block(batch.query_edges, batch.size, batch.queries, sequence, batch.heads, head, stats.BLOCK)
 
 
 @triton.jit
@@ -71,9 +73,9 @@ def stats_origin(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.ten
 
 @triton.jit
 def load_stats(stats: RowStats, at: tl.tensor) -> tuple:
-    """(shift, delta, rest) for the rows at these addresses in the first plane. Without its plane, rest is 0."""
-    rest = tl.load(at + REST * stats.plane) if stats.PLANES > REST else 0.0
-    return tl.load(at + SHIFT * stats.plane), tl.load(at + DELTA * stats.plane), rest
+    """(shift, delta, rest) for the rows at these addresses in the first field. Without its field, rest is 0."""
+    rest = tl.load(at + REST * stats.stride) if stats.FIELDS > REST else 0.0
+    return tl.load(at + SHIFT * stats.stride), tl.load(at + DELTA * stats.stride), rest
 
 
 @triton.jit
@@ -92,9 +94,9 @@ def _prepare_rows(
     terms: Terms,
     schedule: Schedule,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     for index in tl.static_range(len(cleared)):
         own = cleared[index][0] + tl.program_id(0).to(tl.int64) * cleared[index][1]
         tl.store(own + tl.arange(0, cleared[index][1]), 0)
@@ -120,7 +122,7 @@ def _prepare_rows(
     if saved.dlse is not None:
         delta -= _load(saved.dlse, sequence, work.head, rows)
     at = stats_origin(stats, batch, sequence, work.head) + rows
-    tl.store(at + SHIFT * stats.plane, shift)
-    tl.store(at + DELTA * stats.plane, tl.where(shift == float("inf"), 0.0, delta))
+    tl.store(at + SHIFT * stats.stride, shift)
+    tl.store(at + DELTA * stats.stride, tl.where(shift == float("inf"), 0.0, delta))
     if saved.lse_rest is not None:
-        tl.store(at + REST * stats.plane, _load(saved.lse_rest, sequence, work.head, rows) * LOG2E)
+        tl.store(at + REST * stats.stride, _load(saved.lse_rest, sequence, work.head, rows) * LOG2E)

@@ -6,23 +6,23 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.block_ranges import TileList, tile_list
+from attnkit.backends.common.block_ranges import FIRST_HALF, PARTIAL, TileList, tile_list
 from attnkit.backends.common.strided import Strided, by_row, plane
 from attnkit.problem import Problem
 from attnkit.runtime.launch import launch
-from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import cdiv
 from attnkit.runtime.view import View
 
 
 def list_padding(plan: Plan, problem: Problem, block: int) -> TileList | None:
-    """The key tiles that a mask for all queries leaves alive. A flag says that it changes some of a tile's scores."""
+    """The key tiles that a mask for all queries leaves alive."""
     mask = problem.inputs.mask
     if mask is None or mask.step(-2) or not mask.step(-1) or problem.options.fill_masked or problem.sparse:
         return None
     for axis in range(len(mask.shape) - 1):
         mask = mask if mask.step(axis) else mask.narrow(axis, 0, 1)
-    return tile_list(problem, _list(plan, problem.machine, mask, 1, block, padding=True), 0, block)
+    return tile_list(problem, _list(plan, mask, 1, block, padding=True), 0, block, of_mask=True)
 
 
 def list_keys(plan: Plan, problem: Problem, block: int) -> TileList | None:
@@ -38,17 +38,17 @@ def list_queries(problem: Problem) -> TileList | None:
     return None if by_key is None else tile_list(problem, by_key, problem.options.block_k, problem.options.block_q)
 
 
-def list_blocks(plan: Plan, machine: Machine, block_map: View, rows: int = 1, columns: int = 1) -> View:
-    """The map's rows, with each rectangle of rows x columns taken as one block. Flag r: its row r keeps something."""
-    return _list(plan, machine, block_map, rows, columns, padding=False)
+def list_blocks(plan: Plan, block_map: View, rows: int = 1, columns: int = 1) -> View:
+    """The map's rows, with each rectangle of rows x columns taken as one block."""
+    return _list(plan, block_map, rows, columns, padding=False)
 
 
-def _list(plan: Plan, machine: Machine, kept: View, rows: int, columns: int, padding: bool) -> View:
-    owners, blocks = triton.cdiv(kept.shape[-2], rows), triton.cdiv(kept.shape[-1], columns)
+def _list(plan: Plan, kept: View, rows: int, columns: int, padding: bool) -> View:
+    owners, blocks = cdiv(kept.shape[-2], rows), cdiv(kept.shape[-1], columns)
     lists = plan.empty((*kept.shape[:-2], owners, 2 * blocks + 1), torch.int32)
     kept = kept.widen(max(len(kept.shape), 3))
     arguments = (by_row(kept, kept.shape[:-3]), lists, *kept.shape[-3:], *map(tl.constexpr, (rows, columns, padding)))
-    launch(plan, machine, _make_list, math.prod(lists.shape[:-1]), *arguments)
+    launch(plan, _make_list, math.prod(lists.shape[:-1]), *arguments)
     return lists
 
 
@@ -65,8 +65,8 @@ def _make_list(
 ) -> None:
     CHUNK: tl.constexpr = min(512, 4096 // COLUMNS)
     owners, blocks = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    lane, row = tl.program_id(0) // owners, tl.program_id(0) % owners * ROWS
-    origin = plane(kept, lane // heads, lane % heads) + row * kept.row
+    index, row = tl.program_id(0) // owners, tl.program_id(0) % owners * ROWS
+    origin = plane(kept, index // heads, index % heads) + row * kept.row
     ranks = lists + tl.program_id(0).to(tl.int64) * (2 * blocks + 1)
     listed = 0
     for first in range(0, blocks, CHUNK):
@@ -83,7 +83,9 @@ def _make_list(
             flags |= tl.max((seen & inside).to(tl.int32), 1) << part
         alive = (flags != 0).to(tl.int32)
         if PADDING:
-            flags = tl.max(changed.to(tl.int32), 1)
+            flags |= tl.max(changed.to(tl.int32), 1) * PARTIAL
+        elif ROWS == 2:
+            flags = flags & FIRST_HALF | tl.where(flags == 3, 0, PARTIAL)
         rank = listed + tl.cumsum(alive, 0) - alive
         tl.store(ranks + block, rank, mask=block < blocks)
         tl.store(ranks + blocks + 1 + rank, 4 * block + flags, mask=alive != 0)

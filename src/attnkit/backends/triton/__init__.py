@@ -3,15 +3,30 @@
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from attnkit.backends.common.scores import TERMS
+from attnkit.backends.common.split_kv import is_decode
 from attnkit.backends.side_kernels.cache_append import append
+from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.backends.triton.tuning import choose_tiles, short_plan
+from attnkit.backends.triton.tuning import choose_tiles, decode_tiles
 from attnkit.problem import Problem
 from attnkit.runtime.machine import Machine
 
-__all__ = ["append", "backward", "declines", "describe", "forward", "probabilities", "unavailable"]
+__all__ = [
+    "FEATURES",
+    "append",
+    "backward",
+    "check_values",
+    "declines",
+    "describe",
+    "forward",
+    "probabilities",
+    "unavailable",
+]
+
+FEATURES = TERMS
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -32,9 +47,12 @@ def declines(problem: Problem) -> str | None:
 
 def describe(problem: Problem) -> str:
     tiles = {kernel: choose_tiles(problem, kernel) for kernel in ("forward", "dq", "dkdv")}
-    if short := short_plan(problem):
-        tiles["forward"] = short.tiles
-    lines = [f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items()]
-    if short:
-        lines[0] += f", {short.heads} heads packed, keys split in {short.splits}"
+    decode = None
+    if is_decode(problem):
+        tiles["forward"], decode = decode_tiles(problem)
+    lines = [
+        f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.work_count()
+    ]
+    if decode:
+        lines[0] += f", {decode.heads} heads packed, keys split in {decode.splits}"
     return "\n".join(lines)

@@ -13,14 +13,22 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList, key_walk, query_walk, tile_of
-from attnkit.backends.common.dropout import dropped, keep_scale, kept, open_stream
-from attnkit.backends.common.positions import Place, across, down
-from attnkit.backends.common.schedule import Schedule, key_work, lane_by_lane, query_work, schedule_of
-from attnkit.backends.common.scores import Terms, alibi_slope, scores_of, terms_of, through_cap, through_mask
+from attnkit.backends.common.dropout import dropped, keep_scale
+from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.positions import Positions, across, down
+from attnkit.backends.common.schedule import Schedule, key_work, plane_by_plane, query_work, schedule_of
+from attnkit.backends.common.scores import (
+    Terms,
+    modify_backward,
+    open_head,
+    scores_of,
+    survivors,
+    terms_of,
+)
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.common.softmax import replay, score_gradient
+from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, store_rows
-from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, prepare_rows, stats_origin
 from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
@@ -30,9 +38,10 @@ from attnkit.backends.triton.loop_parts import (
     WHOLE,
     Sparse,
     key_axis,
+    list_verdict,
+    lists_of,
     part_keys,
     part_length,
-    sparse_of,
     walk_length,
     walk_step,
 )
@@ -56,9 +65,9 @@ from attnkit.runtime.view import View
 class Sums(NamedTuple):
     """dk and dv in fp32, for a pattern of lists."""
 
-    dk: Any
-    dv: Any
-    IN_TURN: Any
+    dk: Strided
+    dv: Strided
+    IN_TURN: tl.constexpr
     """A program takes all the tiles of one query head, and has sums of its own."""
 
 
@@ -78,12 +87,12 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
     tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
     in_turn = inputs.run_count is not None and problem.options.deterministic
     if in_turn:
-        schedule = lane_by_lane(problem, problem.heads, problem.queries, tiles.owned)
+        schedule = plane_by_plane(problem, problem.heads, problem.queries, tiles.owned)
     else:
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
-        schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
-    keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem))
+        schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem))
     arguments = (
         *shared,
         *keys,
@@ -93,23 +102,23 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
     )
     programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
     if inputs.run_count is None:
-        launch(plan, problem.machine, portable_dq, programs, *arguments, None, **options)
+        launch(plan, portable_dq, programs, *arguments, None, **options)
         return
     with key_gradient_parts(plan, gradients, problem.group if in_turn else 1, summed=True) as parts:
         sums = Sums(*(tiled(problem, view) for view in parts), tl.constexpr(in_turn))
-        launch(plan, problem.machine, portable_dq, programs, *arguments, sums, **options)
+        launch(plan, portable_dq, programs, *arguments, sums, **options)
 
 
 def _key_gradients(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
     tiles = choose_tiles(problem, "dkdv")
     splits = head_splits(problem, tiles.owned)
     schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.owned, at_once=2)
-    schedule = long_first(plan, problem, schedule, problem.inputs.by_key, tiles.owned, problem.options.block_k, True)
+    schedule = longest_first(plan, problem, schedule, problem.inputs.by_key, tiles.owned, problem.options.block_k, True)
     lists = (list_padding(plan, problem, tiles.owned), list_queries(problem))
     with key_gradient_parts(plan, gradients, splits) as parts:
         arguments = (*shared, *lists, schedule, config_of(problem, tiles.streamed, tiles.owned))
         results = (tiled(problem, view) for view in parts)
-        launch(plan, problem.machine, portable_dkdv, schedule.total, *arguments, *results, **launch_options(tiles))
+        launch(plan, portable_dkdv, schedule.total, *arguments, *results, **launch_options(tiles))
 
 
 @triton.jit
@@ -153,34 +162,35 @@ def _query_tile(
     douts = query_origin(x.dout, sequence, head)
     dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, True).to(q.dtype)
     shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, head) + rows)
-    slope, stream = alibi_slope(terms, sequence, head), open_stream(terms.dropout, sequence, head)
+    own = open_head(terms, sequence, head)
     walk = key_walk(listed, sequence, head, row, config.QUERIES, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
-            place = Place(down(row, tl.arange(0, config.QUERIES)), key_axis(key, offsets, PART))
+            positions = Positions(down(row, tl.arange(0, config.QUERIES)), key_axis(key, offsets, PART))
             k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
             dp = tl.dot(dout, v.T, input_precision=config.PRECISION)
-            s, tanh, mask = scores_of(products, batch, terms, sequence, head, place, slope, PART != CLEAR)
-            p, keep = replay(s, shift, rest, terms), kept(terms.dropout, stream, place)
+            s, chain = scores_of(products, batch, terms, own, positions, PART != CLEAR)
+            p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
             ds = score_gradient(p, dp, delta, terms, keep)
-            ds = through_cap(through_mask(ds, terms, mask), terms, tanh).to(q.dtype)
+            ds = modify_backward(ds, terms, chain).to(q.dtype)
             dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
             if sums is not None:
-                own = head if sums.IN_TURN else kv_head
+                target = head if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
-                _add(sums.dk, sequence, own, key + offsets[:, None], dk * terms.scale)
-                _add(sums.dv, sequence, own, key + offsets[:, None], dv * keep_scale(terms.dropout))
+                _add(sums.dk, sequence, target, key + offsets[:, None], dk * terms.scale)
+                _add(sums.dv, sequence, target, key + offsets[:, None], dv * keep_scale(terms.dropout))
                 if sums.IN_TURN:
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
+    dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
     columns = tl.arange(0, config.D)[None, :]
-    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq * terms.scale)
+    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq)
 
 
 @triton.jit
@@ -218,26 +228,26 @@ def portable_dkdv(
     for head in range(work.head * heads, (work.head + 1) * heads):
         queries, douts = query_origin(x.q, sequence, head), query_origin(x.dout, sequence, head)
         row_stats = stats_origin(stats, batch, sequence, head)
-        slope, stream = alibi_slope(terms, sequence, head), open_stream(terms.dropout, sequence, head)
+        own = open_head(terms, sequence, head)
         walk = query_walk(alive, listed, sequence, head, key, config.KEYS, config.QUERIES)
         for EDGE in tl.static_range(CLEAR, WHOLE):
             for index in range(walk_length(walk, EDGE)):
                 tile = tile_of(listed, sequence, head, key, walk_step(walk, index, EDGE), config.QUERIES)[0]
                 row = tile * config.QUERIES
-                place = Place(across(row, tl.arange(0, config.QUERIES)), down(key, tl.arange(0, config.KEYS)))
+                positions = Positions(across(row, tl.arange(0, config.QUERIES)), down(key, tl.arange(0, config.KEYS)))
                 q = load_tile(x.q, queries, row, 0, sequence.queries, config.QUERIES, config.D, EDGE)
                 dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, EDGE).to(q.dtype)
-                shift, delta, rest = load_stats(stats, row_stats + place.query.at)
+                shift, delta, rest = load_stats(stats, row_stats + positions.query.at)
                 products = tl.dot(k, q.T, input_precision=config.PRECISION)
                 dp = tl.dot(v, dout.T, input_precision=config.PRECISION)
-                s, tanh, mask = scores_of(products, batch, terms, sequence, head, place, slope, EDGE)
-                p, keep = replay(s, shift, rest, terms), kept(terms.dropout, stream, place)
+                s, chain = scores_of(products, batch, terms, own, positions, EDGE)
+                p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype), dout, dv, input_precision=config.PRECISION)
-                ds = through_cap(through_mask(score_gradient(p, dp, delta, terms, keep), terms, mask), terms, tanh)
+                ds = modify_backward(score_gradient(p, dp, delta, terms, keep), terms, chain)
                 dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=config.PRECISION)
 
-    rows = key + tl.arange(0, config.KEYS)[:, None]
+    rows, is_sound = key + tl.arange(0, config.KEYS)[:, None], sequence_verdict(batch, sequence)
     origin, columns = key_origin(dk_result, sequence, work.head), tl.arange(0, config.D)[None, :]
-    store_rows(dk_result, origin, rows, columns, rows < sequence.keys, dk * terms.scale)
+    store_rows(dk_result, origin, rows, columns, rows < sequence.keys, dk * (terms.scale * is_sound))
     origin, columns = key_origin(dv_result, sequence, work.head), tl.arange(0, config.DV)[None, :]
-    store_rows(dv_result, origin, rows, columns, rows < sequence.keys, dv * keep_scale(terms.dropout))
+    store_rows(dv_result, origin, rows, columns, rows < sequence.keys, dv * (keep_scale(terms.dropout) * is_sound))

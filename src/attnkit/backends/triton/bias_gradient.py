@@ -5,29 +5,27 @@ That repeats two matrix products, but needs neither atomics nor an Sq x Sk buffe
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import key_walk
-from attnkit.backends.common.dropout import kept, open_stream
 from attnkit.backends.common.key_bits import key_bits
-from attnkit.backends.common.positions import Place, across, down
+from attnkit.backends.common.positions import Positions, across, down
 from attnkit.backends.common.scores import (
     Terms,
-    alibi_slope,
-    capped,
     load_term,
-    masked,
+    modify,
     only_visible,
+    open_head,
+    survivors,
     terms_of,
     through_mask,
-    with_terms,
 )
 from attnkit.backends.common.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
-from attnkit.backends.common.softmax import replay, score_gradient
+from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import plane, unravel
 from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
 from attnkit.backends.triton.loop_parts import Sparse, repeated, sparse_of
@@ -36,34 +34,35 @@ from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import Problem
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
-from attnkit.runtime.view import View, row_major
+from attnkit.runtime.sizes import cdiv, least
+from attnkit.runtime.view import Shape, View, row_major
 
 PROGRAMS_PER_SM = 8
 """Those who share a tile are split among programs until there are this many, so that the last wave matters little."""
 
 
-class Lanes(NamedTuple):
+class Planes(NamedTuple):
     """Some of the axes of (batch..., head), as `unravel` takes them to give batch * heads + head."""
 
-    total: Any
-    sizes: Any
-    strides: Any
+    total: int
+    sizes: Shape
+    strides: Shape
 
 
 class Result(NamedTuple):
     """A contiguous buffer (splits, owners, rows, columns). An extent is None where the bias broadcasts."""
 
-    pointer: Any
-    splits: Any
-    rows: Any
-    columns: Any
+    pointer: tl.tensor
+    splits: int
+    rows: int | None
+    columns: int | None
 
 
-def _lanes(problem: Problem, chosen: list[bool]) -> Lanes:
+def _planes_of(problem: Problem, chosen: list[bool]) -> Planes:
     full = problem.score_shape[:-2]
     sizes = tuple(size if keep else 1 for size, keep in zip(full, chosen, strict=True))
     merged, strides = zip(*View(0, torch.int32, sizes, row_major(full)).batch_axes(sizes), strict=True)
-    return Lanes(math.prod(sizes), merged[:-1], strides)
+    return Planes(math.prod(sizes), merged[:-1], strides)
 
 
 def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbias: View) -> None:
@@ -73,14 +72,14 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     tiles = choose_tiles(problem, "dbias")
     queries, keys = min(tiles.owned, stats.BLOCK.value), tiles.streamed
     *leading, rows, columns = dbias.shape
-    owners, sharers = (_lanes(problem, [(size > 1) == own for size in leading]) for own in (True, False))
-    programs = owners.total * triton.cdiv(rows, queries) * triton.cdiv(columns, keys)
-    splits = min(sharers.total, triton.cdiv(PROGRAMS_PER_SM * problem.machine.processors, programs))
+    owners, sharers = (_planes_of(problem, [(size > 1) == own for size in leading]) for own in (True, False))
+    programs = owners.total * cdiv(rows, queries) * cdiv(columns, keys)
+    splits = least(sharers.total, cdiv(PROGRAMS_PER_SM * problem.machine.processors, programs))
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
     shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem))
     arguments = (*shared, owners, sharers, result, problem.score_shape[-2:], config_of(problem, queries, keys))
-    launch(plan, problem.machine, portable_dbias, programs * splits, *arguments, **launch_options(tiles))
+    launch(plan, portable_dbias, programs * splits, *arguments, **launch_options(tiles))
     if splits > 1:
         plan.call(lambda whole, parts: whole.copy_(parts.sum(0)), dbias, parts)
 
@@ -103,36 +102,38 @@ def portable_dbias(
     batch: Batch,
     terms: Terms,
     sparse: Sparse,
-    owners: Lanes,
-    sharers: Lanes,
+    owners: Planes,
+    sharers: Planes,
     result: Result,
     extent: tl.tuple,
     config: Config,
 ) -> None:
     first_key, last_key, index = _share(tl.program_id(0), result.columns, extent[1], config.KEYS)
     first_row, last_row, index = _share(index, result.rows, extent[0], config.QUERIES)
-    own_lane = unravel(index % owners.total, owners.sizes, owners.strides)
+    own_plane = unravel(index % owners.total, owners.sizes, owners.strides)
     # Where all sequences have one shape, any of them tells which tiles are hidden and where the bias ends.
     ALIKE: tl.constexpr = (
         batch.query_edges is None and batch.q_offsets is None and batch.key_start is None and batch.key_end is None
     )
-    model = open_sequence(batch, own_lane // batch.heads)
+    model = open_sequence(batch, own_plane // batch.heads)
 
     total = tl.zeros([config.QUERIES, config.KEYS], tl.float32)
     for row in range(first_row, last_row, config.QUERIES):
         for key in range(first_key, last_key, config.KEYS):
             row, key = tl.multiple_of(row, config.QUERIES), tl.multiple_of(key, config.KEYS)
-            place = Place(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
+            positions = Positions(down(row, tl.arange(0, config.QUERIES)), across(key, tl.arange(0, config.KEYS)))
             count = sharers.total
             if ALIKE:
                 walk = key_walk(None, model, 0, row, config.QUERIES, config.KEYS)
                 count = tl.where((walk.first * config.KEYS <= key) & (key < walk.last * config.KEYS), count, 0)
-            bias = _bias_tile(terms, own_lane // batch.heads, own_lane % batch.heads, place, extent)
+            bias = _bias_tile(terms, own_plane // batch.heads, own_plane % batch.heads, positions, extent)
             if ALIKE:  # What is hidden from one is hidden from all.
-                bias = only_visible(tl.broadcast_to(bias, total.shape), batch, model, place, model.key_end)
+                bias = only_visible(tl.broadcast_to(bias, total.shape), batch, model, positions, model.key_end)
             for sharer in range(index // owners.total, count, result.splits):
-                lane = own_lane + unravel(sharer, sharers.sizes, sharers.strides)
-                total += _score_gradient(x, stats, batch, terms, sparse, lane, row, key, place, bias, config, ALIKE)
+                sharer_plane = own_plane + unravel(sharer, sharers.sizes, sharers.strides)
+                total += _score_gradient(
+                    x, stats, batch, terms, sparse, sharer_plane, row, key, positions, bias, config, ALIKE
+                )
 
     at = index.to(tl.int64)
     inside = True
@@ -151,13 +152,13 @@ def portable_dbias(
 
 
 @triton.jit
-def _bias_tile(terms: Terms, batch: tl.tensor, head: tl.tensor, place: Place, extent: tl.tuple) -> tl.tensor:
+def _bias_tile(terms: Terms, batch: tl.tensor, head: tl.tensor, positions: Positions, extent: tl.tuple) -> tl.tensor:
     """Read once for all who share it, so up to the bias's own edges and not to a sequence's."""
     pointers = plane(terms.bias, batch, head)
     if terms.bias.BY_ROW:
-        pointers += tl.minimum(place.query.at, extent[0] - 1) * terms.bias.row
+        pointers += tl.minimum(positions.query.at, extent[0] - 1) * terms.bias.row
     if terms.bias.BY_COLUMN:
-        pointers += tl.minimum(place.key.at, extent[1] - 1) * terms.bias.column
+        pointers += tl.minimum(positions.key.at, extent[1] - 1) * terms.bias.column
     return tl.load(pointers)
 
 
@@ -168,15 +169,15 @@ def _score_gradient(
     batch: Batch,
     terms: Terms,
     sparse: Sparse,
-    lane: tl.tensor,
+    sharer_plane: tl.tensor,
     row: tl.tensor,
     key: tl.tensor,
-    place: Place,
+    positions: Positions,
     bias: tl.tensor,
     config: Config,
     ALIKE: tl.constexpr,
 ) -> tl.tensor:
-    sequence, head = open_sequence(batch, lane // batch.heads), lane % batch.heads
+    sequence, head = open_sequence(batch, sharer_plane // batch.heads), sharer_plane % batch.heads
     kv_head, start, end = head // batch.group, sequence.key_start, sequence.key_end
     q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
     dout = load_tile(
@@ -190,19 +191,20 @@ def _score_gradient(
 
     products = tl.dot(q, k.T, input_precision=config.PRECISION)
     dp = tl.dot(dout.to(q.dtype), v.T, input_precision=config.PRECISION)
-    s = with_terms(capped(products, terms), terms, sequence, place, alibi_slope(terms, sequence, head), bias)
-    mask = 1
-    if terms.mask is not None:
-        if terms.KEY_BITS:
-            mask = key_bits(terms.mask, sequence, head, key, tl.arange(0, config.KEYS)[None, :])
-        else:
-            mask = load_term(terms.mask, batch, sequence, head, place, True)
-        if not terms.FILLED:  # A filled score's gradient is set to 0 below.
-            s = masked(s, terms, mask)
+    own = open_head(terms, sequence, head)
+    if terms.KEY_BITS:
+        mask = key_bits(terms.mask, sequence, head, key, tl.arange(0, config.KEYS)[None, :])
+    else:
+        mask = load_term(terms.mask, batch, own, positions, True)
+    s, chain = modify(
+        products, terms, own, positions, bias, mask, not terms.FILLED
+    )  # A filled score's p is zeroed below.
     if not ALIKE:
-        s = only_visible(s, batch, sequence, place, end)
-    p = repeated(through_mask(replay(s, shift, rest, terms), terms, mask), sparse, sequence, head, row, place.key.at)
-    ds = score_gradient(p, dp, delta, terms, kept(terms.dropout, open_stream(terms.dropout, sequence, head), place))
+        s = only_visible(s, batch, sequence, positions, end)
+    p = repeated(
+        through_mask(recompute_p(s, shift, rest, terms), terms, chain), sparse, sequence, head, row, positions.key.at
+    )
+    ds = score_gradient(p, dp, delta, terms, survivors(terms, own, positions))
     if batch.query_edges is not None:
-        ds = tl.where(place.query.at < sequence.queries, ds, 0.0)
+        ds = tl.where(positions.query.at < sequence.queries, ds, 0.0)
     return ds

@@ -4,18 +4,30 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList, key_walk
-from attnkit.backends.common.dropout import dropped, kept, open_stream
-from attnkit.backends.common.pages import Pages, pages_of
-from attnkit.backends.common.positions import Place, down, unsplit
+from attnkit.backends.common.dropout import dropped
+from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.pages import Pages, page_verdict, pages_of, without_padding
+from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
-from attnkit.backends.common.scores import Terms, alibi_slope, scores_of, terms_of
+from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
-from attnkit.backends.common.softmax import LOWEST, Results, absorb
-from attnkit.backends.common.strided import by_row, load_rows
-from attnkit.backends.side_kernels.longest_first import long_first
+from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax_step, store_output
+from attnkit.backends.common.split_kv import Split, is_decode, open_split, split_of, splits_in_use, store_part
+from attnkit.backends.common.strided import load_rows
+from attnkit.backends.side_kernels.longest_first import longest_first
+from attnkit.backends.side_kernels.merge_splits import merge_splits
 from attnkit.backends.side_kernels.quantise import rounded
 from attnkit.backends.side_kernels.tile_lists import list_keys
-from attnkit.backends.triton.loop_parts import CLEAR, WHOLE, Sparse, key_axis, part_keys, part_length, sparse_of
+from attnkit.backends.triton.loop_parts import (
+    CLEAR,
+    WHOLE,
+    Sparse,
+    key_axis,
+    list_verdict,
+    lists_of,
+    part_keys,
+    part_length,
+)
 from attnkit.backends.triton.operands import (
     Config,
     Operands,
@@ -27,32 +39,35 @@ from attnkit.backends.triton.operands import (
     tiled,
     widen_queries,
 )
-from attnkit.backends.triton.splits import Split, finish, merge_splits, open_split, share_of, splits_in_use, store_part
-from attnkit.backends.triton.tuning import choose_tiles, short_plan
+from attnkit.backends.triton.tuning import choose_tiles, decode_tiles, programs_to_fill
 from attnkit.problem import Outputs, Problem
-from attnkit.runtime.launch import await_earlier, launch
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     problem = rounded(plan, problem)
-    results = Results(tiled(problem, outputs.out), *(by_row(x, problem.batch_shape) for x in outputs[1:]))
-    short, split, inputs = short_plan(problem), None, problem.inputs
-    tiles = short.tiles if short else choose_tiles(problem, "forward")
-    config = config_of(problem, tiles.owned, tiles.streamed)
-    if short:
-        schedule = schedule_of(problem, problem.heads // short.heads, problem.queries, tiles.owned // short.heads)
+    results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
+    if is_decode(problem):
+        tiles, splitting = decode_tiles(problem)
+        schedule = schedule_of(
+            problem, problem.heads // splitting.heads, problem.queries, tiles.owned // splitting.heads
+        )
+        config = config_of(problem, tiles.owned, tiles.streamed)
         config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
-        split = open_split(plan, problem, short)
+        split = open_split(plan, problem, splitting, config.DV.value)
+        # Left alone, CUDA gives some SMs more than their share, and those lag.
+        programs, at_once = schedule.total * split.count, programs_to_fill(tiles) if splitting.is_long else None
     else:
+        tiles, split = choose_tiles(problem, "forward"), None
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
-        schedule = long_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
-    keys = (list_keys(plan, problem, tiles.streamed), inputs.run_count and sparse_of(problem), pages_of(problem))
+        schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
+        config, programs, at_once = config_of(problem, tiles.owned, tiles.streamed), schedule.total, None
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
-    programs, most = (schedule.total * short.splits, short.at_once) if short else (schedule.total, None)
-    launch(plan, problem.machine, portable_forward, programs, *arguments, at_once=most, **launch_options(tiles))
+    launch(plan, portable_forward, programs, *arguments, at_once=at_once, **launch_options(tiles))
     if split and split.count > 1:
         merge_splits(plan, problem, split, results)
 
@@ -69,9 +84,9 @@ def portable_forward(
     schedule: Schedule,
     split: Split,
     config: Config,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_earlier(EARLY)
+    wait_for_previous(PDL)
     share, shares = tl.program_id(0) // schedule.total, 1 if split is None else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
     span = config.QUERIES if split is None else config.QUERIES // split.heads
@@ -79,6 +94,8 @@ def portable_forward(
     sequence, row = open_sequence(batch, work.sequence), work.tile * span
     if (row >= sequence.queries) | (share >= shares):
         return
+    sequence = without_padding(pages, batch, sequence)
+    is_sound = sequence_verdict(batch, sequence)
     if split is None:
         head, heads, own_heads, rows, queries = work.head, work.head, work.head, row + slots, down(row, slots)
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
@@ -88,11 +105,11 @@ def portable_forward(
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
-        walk = share_of(walk, share, shares)
+        walk = split_of(walk, share, shares)
     kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
     q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
     q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
-    slope, stream = alibi_slope(terms, sequence, heads), open_stream(terms.dropout, sequence, heads)
+    own = open_head(terms, sequence, heads)
 
     out = tl.zeros([config.QUERIES, config.DV], tl.float32)
     row_max = tl.full([config.QUERIES], LOWEST, tl.float32)
@@ -100,17 +117,22 @@ def portable_forward(
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
-            place = Place(queries, key_axis(key, offsets, PART))
+            positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
-            s = scores_of(products, batch, terms, sequence, heads, place, slope, PART != CLEAR)[0]
-            weights, decay, row_max = absorb(s, tl.max(s, 1), row_max, terms)
+            s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
+            weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
-            weights = dropped(weights, terms.dropout, kept(terms.dropout, stream, place)).to(q.dtype)
+            weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)
             v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
+    if listed is None:
+        is_sound *= page_verdict(pages, batch, sequence, walk.first * config.KEYS, walk.last * config.KEYS)
+    else:
+        is_sound *= page_verdict(pages, batch, sequence, sequence.key_start, sequence.key_end)
+    row_sum *= is_sound * list_verdict(sparse, batch, sequence, head, row)
     if split is not None and shares > 1:
         store_part(split, share, out, row_max, row_sum, sequence, own_heads, rows)
     else:
-        finish(out, row_max, row_sum, terms, results, sequence, own_heads, kv_head, rows)
+        store_output(out, row_max, row_sum, terms, results, sequence, own_heads, kv_head, rows)

@@ -1,14 +1,15 @@
 """The portable kernels take a walk in parts, each with a loop of its own, so that no loop holds a branch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attnkit import problem as problems
 from attnkit.backends.common.block_ranges import TileList, Walk, list_row, tile_of
+from attnkit.backends.common.faults import LIST, verdict
 from attnkit.backends.common.positions import Axis, across, unsplit
-from attnkit.backends.common.sequences import Sequence, clamp
+from attnkit.backends.common.sequences import Batch, Sequence, clamp
 from attnkit.backends.common.strided import Strided, by_row
 from attnkit.problem import Problem
 
@@ -18,12 +19,12 @@ CLEAR, EDGES, WHOLE, RUNS, COLUMNS = (tl.constexpr(at) for at in range(5))
 RUN = tl.constexpr(problems.RUN)
 
 
-class Positions(NamedTuple):
+class Entries(NamedTuple):
     """A pattern's runs, or its columns."""
 
-    count: Any
-    entries: Any
-    room: Any
+    count: Strided  # (..., H, NQ, 1)
+    entries: Strided  # (..., H, NQ, room)
+    room: int
 
 
 class Sparse(NamedTuple):
@@ -32,12 +33,17 @@ class Sparse(NamedTuple):
     A kernel asks about its members, because Triton 3.6 cannot compile `is None` of a tuple that holds a None.
     """
 
-    block_map: Any = None
-    runs: Any = None
-    columns: Any = None
-    rows: Any = None
-    BLOCK_Q: Any = None
-    BLOCK_K: Any = None
+    block_map: Strided | None = None
+    runs: Entries | None = None
+    columns: Entries | None = None
+    rows: int | None = None
+    BLOCK_Q: tl.constexpr = None
+    BLOCK_K: tl.constexpr = None
+
+
+def lists_of(problem: Problem) -> Sparse:
+    """For the kernels that walk a block map by its `TileList`."""
+    return sparse_of(problem) if problem.inputs.run_count else Sparse()
 
 
 def sparse_of(problem: Problem) -> Sparse:
@@ -45,7 +51,7 @@ def sparse_of(problem: Problem) -> Sparse:
     if (model := inputs.block_map or inputs.run_count) is None:
         return Sparse()
     runs, columns = (
-        entries and Positions(by_row(count, shape), by_row(entries, shape), entries.shape[-1])
+        entries and Entries(by_row(count, shape), by_row(entries, shape), entries.shape[-1])
         for count, entries in ((inputs.run_count, inputs.run_offset), (inputs.column_count, inputs.column_index))
     )
     sizes = map(tl.constexpr, (problem.options.block_q, problem.options.block_k))
@@ -79,7 +85,7 @@ def _own(x: Strided, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: t
 
 
 @triton.jit
-def _open(listed: Positions, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tuple:
+def _open(listed: Entries, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tuple:
     """The number of live entries, and a pointer to the first."""
     count = clamp(tl.load(_own(listed.count, sparse, sequence, head, row)), 0, listed.room)
     return count, _own(listed.entries, sparse, sequence, head, row)
@@ -89,6 +95,32 @@ def _open(listed: Positions, sparse: Sparse, sequence: Sequence, head: tl.tensor
 def _position(entry: tl.tensor, sequence: Sequence) -> tl.tensor:
     """An entry out of range becomes the end of the keys, where all is hidden."""
     return tl.where(entry < 0, sequence.keys, tl.minimum(entry, sequence.keys)).to(tl.int32)
+
+
+@triton.jit
+def list_verdict(sparse: Sparse, batch: Batch, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """On the lists of the block that holds `row`."""
+    found = 1.0
+    if sparse.runs is not None:
+        keys = batch.keys if batch.score_columns is None else batch.score_columns
+        is_wrong = _is_wrong(sparse.runs, sparse, sequence, head, row, keys)
+        if sparse.columns is not None:
+            is_wrong |= _is_wrong(sparse.columns, sparse, sequence, head, row, keys)
+        found = verdict(batch.note, is_wrong & sequence.real, LIST, sequence.batch)
+    return found
+
+
+@triton.jit
+def _is_wrong(
+    listed: Entries, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    count, entries = _open(listed, sparse, sequence, head, row)
+    wrong = tl.zeros([256], tl.int32)
+    for first in range(0, count, 256):
+        at = first + tl.arange(0, 256)
+        entry = tl.load(entries + at * listed.entries.column, mask=at < count, other=0)
+        wrong |= ((entry < 0) | (entry >= keys)).to(tl.int32)
+    return (tl.max(wrong, 0) != 0) | (count != tl.load(_own(listed.count, sparse, sequence, head, row)))
 
 
 @triton.jit
@@ -162,7 +194,7 @@ def repeated(
 
 @triton.jit
 def _times(
-    listed: Positions,
+    listed: Entries,
     sparse: Sparse,
     sequence: Sequence,
     head: tl.tensor,

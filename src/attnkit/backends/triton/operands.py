@@ -1,6 +1,6 @@
 """The arguments that every portable kernel takes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,25 +20,23 @@ from attnkit.runtime.view import View
 class Config(NamedTuple):
     """Constants."""
 
-    QUERIES: Any
+    QUERIES: tl.constexpr
     """A tile's extent on each axis."""
-    KEYS: Any
-    D: Any
-    DV: Any
-    PRECISION: Any
-    NATIVE_E4M3: Any
-    FIRST_PART: Any
+    KEYS: tl.constexpr
+    D: tl.constexpr
+    DV: tl.constexpr
+    PRECISION: tl.constexpr
+    NATIVE_E4M3: tl.constexpr
+    FIRST_PART: tl.constexpr
     """The range of parts in which a key walk is taken."""
-    LAST_PART: Any
+    LAST_PART: tl.constexpr
 
 
 class Operands(NamedTuple):
-    """Each is `Strided`."""
-
-    q: Any
-    k: Any
-    v: Any
-    dout: Any
+    q: Strided  # (..., H, Sq, D)
+    k: Strided  # (..., Hk, Sk, D)
+    v: Strided  # (..., Hk, Sk, Dv)
+    dout: Strided | None  # (..., H, Sq, Dv)
 
 
 def config_of(problem: Problem, queries: int, keys: int) -> Config:
@@ -58,7 +56,7 @@ def tiled(problem: Problem, view: View) -> Strided:
 
 
 def operands_of(problem: Problem, dout: View | None = None) -> Operands:
-    return Operands._make(view and tiled(problem, view) for view in (*problem.inputs[:3], dout))
+    return Operands._make(view and tiled(problem, view) for view in (*problem.qkv, dout))
 
 
 def launch_options(tiles: Tiles) -> dict[str, int]:

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-import triton
-
+from attnkit.backends.common.split_kv import Splitting, mean_lengths, packable_heads, splitting_of
 from attnkit.problem import Problem
 from attnkit.runtime.machine import Machine
+from attnkit.runtime.sizes import next_power_of_2
 
 SMALLEST = 16
 """The least that a tensor-core product takes on each axis."""
@@ -31,21 +31,6 @@ FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": 
 """For decoding, where the loads are all that counts."""
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
-UNEVEN_WAVES, UNEVEN_KEYS = 10, 1024
-"""Where lengths may differ, keys are split until there are this many waves of programs, or down to this many keys."""
-
-
-class Short(NamedTuple):
-    """How the forward runs a call that has few queries."""
-
-    tiles: Tiles
-    heads: int
-    """Of one key head, packed into a tile."""
-    splits: int
-    if_even: int
-    """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
-    at_once: int | None = None
-    """The programs that an SM may hold. Left alone, CUDA gives some SMs more than their share, and those lag."""
 
 
 @functools.cache
@@ -53,11 +38,11 @@ def table_of(machine: Machine) -> dict[int, dict[str, Tiles]]:
     """By the bytes in a row of q or v, up to this many, and then by kernel."""
     tables = json.loads(TABLES.read_text())
     rows = tables["any"] | tables.get(str(machine.arch), {})
-    return {int(size): {kernel: Tiles(*tiles) for kernel, tiles in row.items()} for size, row in rows.items()}
+    return {int(size): {kernel: Tiles(*tiles) for kernel, tiles in row.work_count()} for size, row in rows.work_count()}
 
 
 def tile_width(size: int) -> int:
-    return max(SMALLEST, triton.next_power_of_2(size))
+    return max(SMALLEST, next_power_of_2(size))
 
 
 def choose_tiles(problem: Problem, kernel: str) -> Tiles:
@@ -83,46 +68,19 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     return _fitted(problem, kernel, tiles)
 
 
-def is_short(problem: Problem) -> bool:
-    """Whether tiles of one head's queries would be mostly empty, or too few to fill the GPU."""
-    if problem.sparse or problem.options.num_splits:
-        return not problem.sparse
-    queries, keys = (problem.queries, problem.keys) if not problem.packed else _mean_lengths(problem)
-    tiles = problem.batch * problem.heads * triton.cdiv(queries, 128)
-    few = queries <= (16 if problem.packed else 64) and keys >= 2 * queries
-    return few or (2 * tiles <= problem.machine.processors and keys >= 512)
-
-
-def _mean_lengths(problem: Problem) -> tuple[int, int]:
-    keys = problem.keys if problem.indirect else triton.cdiv(problem.keys, problem.batch)
-    return triton.cdiv(problem.queries, problem.batch), keys
-
-
-def short_plan(problem: Problem) -> Short | None:
-    if not is_short(problem):
-        return None
-    queries, keys = _mean_lengths(problem) if problem.packed else (problem.queries, problem.keys)
+def decode_tiles(problem: Problem) -> tuple[Tiles, Splitting]:
+    """For the forward of a call that `is_decode`."""
     inputs, tiles = problem.inputs, choose_tiles(problem, "forward")
-    group = 1 if inputs.mask and inputs.mask.step(-3) else problem.group  # A list of keys is for one head.
-    if queries * group <= 16 and problem.machine.is_gpu:
+    if mean_lengths(problem)[0] * packable_heads(problem) <= 16 and problem.machine.is_gpu:
         few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]
         narrow = _row_bytes(problem) <= 256
         tiles = _fitted(problem, "forward", few if narrow else Tiles(16, min(tiles.streamed, 32), 4, few.stages))
-    heads = max(count for count in range(1, min(group, tiles.owned) + 1) if group % count == 0)
-    if problem.options.num_splits:
-        return Short(tiles, heads, problem.options.num_splits, problem.options.num_splits)
+    return tiles, splitting_of(problem, tiles.owned, tiles.streamed, programs_to_fill(tiles))
 
-    if problem.options.left is not None:
-        keys = min(keys, problem.options.left + queries + (problem.options.right or 0))
-    programs = problem.batch * problem.heads // heads * triton.cdiv(queries, tiles.owned // heads)
-    at_once = max(WARPS_TO_FILL // tiles.warps, 1)
-    slots, steps = at_once * problem.machine.processors, triton.cdiv(keys, tiles.streamed)
-    if programs * steps < 4 * slots:  # So little work that a part's fixed cost would outweigh it.
-        slots //= 2
-    if_even = splits = max(1, min(slots // programs, steps))
-    if problem.batch > 1 and (inputs.key_end is not None or problem.packed):
-        splits = max(splits, min(keys // UNEVEN_KEYS, triton.cdiv(UNEVEN_WAVES * slots, programs)))
-    return Short(tiles, heads, splits, if_even, at_once if programs * steps >= 16 * slots else None)
+
+def programs_to_fill(tiles: Tiles) -> int:
+    """On each SM."""
+    return max(WARPS_TO_FILL // tiles.warps, 1)
 
 
 def _row_bytes(problem: Problem) -> int:

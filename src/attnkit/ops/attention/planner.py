@@ -1,115 +1,106 @@
-"""Builds the plans of attention: validates a signature, picks the back end and lays out the results."""
+"""Plans attention's operators: validates a call, picks the back end and lays out the results."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from attnkit.backends import dispatch
-from attnkit.ops.attention import validate
-from attnkit.problem import Appendix, Gradients, Inputs, Options, Outputs, Problem, Saved
-from attnkit.runtime.machine import Machine, machine_of
-from attnkit.runtime.plan import Plan, cached
+from attnkit.backends.dispatch import Backend
+from attnkit.ops.attention import index_values, validate
+from attnkit.problem import Gradients, Inputs, Outputs, Problem
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
 
-INPUTS = len(Inputs._fields)
+Views = dict[str, View]
 
 
-class Planned(NamedTuple):
-    plan: Plan
-    problem: Problem
-    backend: str
+def forward(plan: Plan, views: Views, settings: Settings) -> Outputs[View]:
+    problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
+    return _add_forward(plan, problem, backend)
 
 
-def _begin(options: Options, names: Sequence[str], signature: Sequence[Any], machine: Machine | None) -> Planned:
-    """`machine` stands in for the tensors' own, to compile for a GPU that is not there."""
-    plan = Plan(validate.common_device(names, signature), signature)
-    given: Inputs[View] = Inputs._make(plan.inputs[:INPUTS])
-    problem = validate.problem_of(machine or machine_of(plan.device), options, given)
-    backend = dispatch.choose(problem)
-    if options.check or backend == "cpu":
-        plan.call(validate.check_index_values, problem, problem.inputs)
-    return Planned(plan, problem, backend)
-
-
-def _add_forward(plan: Plan, problem: Problem, backend: str) -> Outputs[View]:
-    outputs = Outputs(
-        problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype)),
-        problem.by_row(plan.empty(problem.lse_shape, problem.lse_dtype)),
-        problem.by_row(plan.empty(problem.lse_shape, problem.lse_dtype)) if problem.additive else None,
-    )
-    if problem.empty:
-        plan.call(_forward_without_scores, problem.inputs, outputs)
-    else:
-        dispatch.load(backend).forward(plan, problem, outputs)
-    return outputs
-
-
-@cached
-def forward(options: Options, signature: Sequence[Any], machine: Machine | None = None) -> Planned:
-    """From `Inputs` to `Outputs`."""
-    planned = _begin(options, Inputs._fields, signature, machine)
-    planned.plan.results = _add_forward(*planned)
-    return planned
-
-
-@cached
-def kvcache(options: Options, signature: Sequence[Any], interleaved: bool, machine: Machine | None = None) -> Planned:
-    """From `Inputs` and `Appendix` to `Outputs`."""
-    plan, problem, backend = planned = _begin(options, Inputs._fields + Appendix._fields, signature, machine)
-    appendix = validate.appendix_of(problem, Appendix._make(plan.inputs[INPUTS:]))
-    if appendix.rotary_cos is not None and (options.check or backend == "cpu"):
-        plan.call(validate.check_positions, problem, problem.inputs, appendix)
-    if options.appended and 0 not in (problem.batch, problem.keys, *problem.inputs.k.shape):
-        q = dispatch.load(backend).append(plan, problem, appendix, interleaved)
+def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
+    new_k, length = views.get("new_k"), settings.get("cache_length")
+    if new_k and len(new_k.shape) != 4:
+        raise ValueError(f"k has shape {new_k.shape}; expected (B, new, Hk, D)")
+    if length is not None:
+        views = views | {"key_end": replace(plan.empty((), torch.int64), device=plan.device)}
+        plan.call(torch.Tensor.fill_, views["key_end"], length)
+    problem = validate.problem_of(plan.machine, views, settings | {"appended": new_k.shape[1] if new_k else 0})
+    new = validate.new_kv_of(problem, views)
+    if new.rotary_cos:
+        ahead = max(problem.options.appended or 0, problem.queries * problem.windowed)
+        problem = replace(problem, faults=problem.faults._replace(rotary_room=new.rotary_cos.shape[0] - ahead))
+    if length is not None:
+        index_values.check_length(problem, length, length)
+    problem, backend = _begin(plan, problem, counted=True)
+    if problem.options.appended and 0 not in (problem.batch, problem.keys, *problem.inputs.k.shape):
+        q = backend.append(plan, problem, new, settings["interleaved"])
         problem = replace(problem, inputs=problem.inputs._replace(q=q))
-    plan.results = _add_forward(plan, problem, backend)
-    return planned
+    outputs = _add_forward(plan, problem, backend)
+    return outputs.out, outputs.lse
 
 
-@cached
-def probabilities(options: Options, signature: Sequence[Any], machine: Machine | None = None) -> Planned:
-    """From `Inputs` to the signed probabilities."""
-    plan, problem, backend = planned = _begin(options, Inputs._fields, signature, machine)
+def probabilities(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
+    """Signed by dropout."""
+    problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings))
     probs = plan.empty(problem.score_shape, problem.lse_dtype)
-    plan.results = [probs]
     if problem.empty or 0 in probs.shape:
         plan.call(torch.Tensor.zero_, probs)
     else:
-        dispatch.load(backend).probabilities(plan, problem, _add_forward(*planned), probs)
-    return planned
+        backend.probabilities(plan, problem, _add_forward(plan, problem, backend), probs)
+    return [probs]
 
 
-@cached
-def backward(options: Options, signature: Sequence[Any], want_dbias: bool, machine: Machine | None = None) -> Planned:
-    """From `Inputs` and `Saved` to `Gradients`, of which the first three have `options.out_dtype`."""
-    plan, problem, backend = planned = _begin(options, Inputs._fields + Saved._fields, signature, machine)
-    saved = _check_saved(problem, Saved._make(plan.inputs[INPUTS:]))
-    q, k, v, bias = Inputs[View]._make(plan.inputs[:INPUTS])[:4]
-    dq, dk, dv = (problem.by_head(plan.empty(x.shape, problem.out_dtype)) for x in (q, k, v))
-    dbias = plan.empty(bias.shape, bias.dtype).widen(len(dq.shape)) if bias and want_dbias else None
-    delta = problem.by_row(plan.empty(problem.lse_shape, problem.lse_dtype))
-    plan.results = gradients = Gradients(dq, dk, dv, dbias, delta)
+def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
+    """dq, dk and dv have `out_dtype`."""
+    problem = validate.problem_of(plan.machine, views, settings)
+    saved = validate.saved_of(problem, views)
+    problem, backend = _begin(plan, problem)
+    dq, dk, dv = (problem.by_head(plan.empty(views[name].shape, problem.out_dtype)) for name in "qkv")
+    bias = views.get("bias") if settings["want_dbias"] else None
+    gradients = Gradients(
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        dbias=bias and plan.empty(bias.shape, bias.dtype).widen(len(dq.shape)),
+        delta=problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype)),
+    )
     if problem.empty:
         for view in filter(None, gradients):
             plan.call(torch.Tensor.zero_, view)
     else:
-        dispatch.load(backend).backward(plan, problem, saved, gradients)
-    return planned
+        backend.backward(plan, problem, saved, gradients)
+    return gradients
 
 
-def _check_saved(problem: Problem, given: Saved[View]) -> Saved[View]:
-    floats = validate.FLOATS[:-1] if problem.machine.is_gpu else validate.FLOATS
-    views = {}
-    for name, view in given._asdict().items():
-        if view is not None and name in ("dout", "out"):
-            validate.expect(view, name, floats, problem.shape_like(problem.inputs.q, problem.v_dim))
-            views[name] = problem.by_head(view)
-        elif view is not None:
-            validate.expect(view, name, floats if name == "dlse" else (problem.lse_dtype,), problem.lse_shape)
-            views[name] = problem.by_row(view)
-    return given._replace(**views)
+def _begin(plan: Plan, problem: Problem, counted: bool = False) -> tuple[Problem, Backend]:
+    name = dispatch.choose(problem)
+    if counted:
+        plan.add(_count, name)
+    if problem.options.check or name == "cpu":
+        plan.call(index_values.check, problem, problem.inputs)
+    return dispatch.load(name).check_values(plan, problem), dispatch.load(name)
+
+
+def _count(slots: list[Any], name: str) -> None:
+    dispatch.served[name] += 1
+
+
+def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
+    def like_lse() -> View:
+        return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
+
+    out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
+    outputs = Outputs(out=out, lse=like_lse(), lse_rest=like_lse() if problem.additive else None)
+    if problem.empty:
+        plan.call(_forward_without_scores, problem.inputs, outputs)
+    else:
+        backend.forward(plan, problem, outputs)
+    return outputs
 
 
 def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:

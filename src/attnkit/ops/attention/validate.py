@@ -2,32 +2,45 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from attnkit.problem import E4M3, Appendix, Inputs, Options, Problem, by_head
+from attnkit.ops.checks import FLOATS, INDICES, MAX_LENGTH, broadcast, expect, same_device
+from attnkit.problem import BLOCKS, E4M3, LISTS, Inputs, NewKV, Options, Problem, Saved, by_head
 from attnkit.runtime.machine import Machine
-from attnkit.runtime.view import Shape, Spec, View
+from attnkit.runtime.plan_cache import Settings
+from attnkit.runtime.view import Shape, View
 
 MAX_HEAD_SIZE = 512
-MAX_LENGTH = 2**29
-"""Keeps sums of two positions, and positions padded to whole tiles, inside 32 bits."""
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-INDICES = (torch.int32, torch.int64)
-PATTERN = ("block_map", "by_query", "by_key", "run_count", "run_offset", "column_count", "column_index")
+PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS]
+CALLERS_NAMES = {
+    **dict.fromkeys(PATTERN, "sparsity"),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), "descale"),
+    "key_start": "key_range (or cache_leftpad)",
+    "key_end": "key_range (or cache_seqlens)",
+    "new_k": "k",
+    "new_v": "v",
+}
 
 
-def problem_of(machine: Machine, options: Options, given: Inputs[View]) -> Problem:
+def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> Problem:
     """Raises ValueError or TypeError, naming the argument, unless the tensors make a call."""
+    given: Inputs[View] = _fields(Inputs, views)
+    options: Options = _fields(Options, settings)
+    options = options._replace(block_q=int(options.block_q), block_k=int(options.block_k))
+    state = given.rng_state
+    is_generator = state and machine.is_gpu and (state.dtype, state.device) == (torch.uint8, torch.device("cpu"))
+    same_device({name: x for name, x in views.items() if x is not state or not is_generator}, CALLERS_NAMES)
     q, k, v = _check_qkv(machine, options, given)
     batch_shape = (_count_sequences(given),) if options.layout == "thd" else q.shape[:-3]
     bare = Problem(machine, options, Inputs(q, k, v, block_table=_table(given.block_table, batch_shape)), batch_shape)
     if given.sinks is not None:
         expect(given.sinks, "sinks", FLOATS, (bare.heads,))
-    if given.rng_state is not None:
-        expect(given.rng_state, "rng_state", (torch.int64,), (2,))
+    if state is not None:
+        expect(state, "rng_state", (torch.uint8 if is_generator else torch.int64,), (16 if is_generator else 2,))
     names = _range_names(options)
     inputs = given._replace(
         q=q,
@@ -50,10 +63,16 @@ def problem_of(machine: Machine, options: Options, given: Inputs[View]) -> Probl
     return Problem(machine, options, inputs, batch_shape)
 
 
-def appendix_of(problem: Problem, given: Appendix[View]) -> Appendix[View]:
-    k, v, cos, sin = given
+def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
+    given: NewKV[View] = _fields(NewKV, views)
+    k, v, cos, sin = given.new_k, given.new_v, given.rotary_cos, given.rotary_sin
+    if cos and not problem.options.appended:
+        raise ValueError("rotary_cos is given without new keys; expected k and v")
     if k is None or v is None:
         return given
+    for name, cache in (("k_cache", problem.inputs.k), ("v_cache", problem.inputs.v)):
+        if any(size > 1 and stride == 0 for size, stride in zip(cache.shape, cache.strides, strict=True)):
+            raise ValueError(f"{name} is expanded, so its slots share memory; expected one that can be written")
     leading = (problem.batch, problem.options.appended or 0, problem.kv_heads)
     dtypes = tuple(dict.fromkeys((problem.inputs.q.dtype, problem.inputs.k.dtype)))
     expect(k, "k", dtypes, (*leading, problem.dim))
@@ -65,40 +84,24 @@ def appendix_of(problem: Problem, given: Appendix[View]) -> Appendix[View]:
         if len(cos.shape) != 2 or 0 in cos.shape or 2 * cos.shape[1] > problem.dim:
             raise ValueError(f"rotary_cos has shape {cos.shape}; expected (positions, 1 to {problem.dim // 2})")
         expect(sin, "rotary_sin", FLOATS, cos.shape)
-    return Appendix(by_head(k, "bshd"), by_head(v, "bshd"), cos, sin)
+    return given._replace(new_k=by_head(k, "bshd"), new_v=by_head(v, "bshd"))
 
 
-def common_device(names: Sequence[str], signature: Sequence[Any]) -> torch.device:
-    device = Spec(*signature[0]).device
-    for name, spec in zip(names, signature, strict=True):
-        if spec is not None and Spec(*spec).device != device:
-            found = Spec(*spec).device
-            raise ValueError(f"{argument(name)} is on device {found}; expected {names[0]}'s device, {device}")
-    return device
+def saved_of(problem: Problem, views: dict[str, View]) -> Saved[View]:
+    floats = FLOATS[:-1] if problem.machine.is_gpu else FLOATS
+    found = {}
+    for name in Saved._fields:
+        if (view := views.get(name)) and name in ("dout", "out"):
+            expect(view, name, floats, problem.shape_like(problem.inputs.q, problem.v_dim))
+            found[name] = problem.by_head(view)
+        elif view:
+            expect(view, name, floats if name == "dlse" else (problem.lse_dtype,), problem.lse_shape)
+            found[name] = problem.like_lse(view)
+    return Saved(**found)
 
 
-def argument(field: str) -> str:
-    """What the caller calls a field of `Inputs`."""
-    if field in PATTERN or field.endswith("_descale"):
-        return "sparsity" if field in PATTERN else "descale"
-    return {"key_start": "key_range (or cache_leftpad)", "key_end": "key_range (or cache_seqlens)"}.get(field, field)
-
-
-def expect(view: View, name: str, dtypes: Sequence[torch.dtype], *shapes: Shape) -> None:
-    """Checks that the dtype is one of `dtypes`, and the shape one of `shapes` if any is given."""
-    if view.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {view.dtype}; expected {' or '.join(map(str, dtypes))}")
-    if shapes and view.shape not in shapes:
-        raise ValueError(f"{name} has shape {view.shape}; expected {' or '.join(map(str, dict.fromkeys(shapes)))}")
-
-
-def broadcast(view: View, name: str, shape: Shape) -> View:
-    """`view` with the rank of `shape`, if it broadcasts to it."""
-    if len(view.shape) <= len(shape):
-        wide = view.widen(len(shape))
-        if all(size in (1, full) for size, full in zip(wide.shape, shape, strict=True)):
-            return wide
-    raise ValueError(f"{name} has shape {view.shape}, which does not broadcast to the scores' shape {shape}")
+def _fields(kind: Any, given: dict[str, Any]) -> Any:
+    return kind(**{name: x for name, x in given.items() if name in kind._fields})
 
 
 def _check_qkv(machine: Machine, options: Options, given: Inputs[View]) -> tuple[View, View, View]:
@@ -114,7 +117,7 @@ def _check_qkv(machine: Machine, options: Options, given: Inputs[View]) -> tuple
     q = _tokens(given.q, "q", layout, len(given.q.shape))
     k, v = (
         _tokens(view, f"{name}_cache", "bshd", 4) if cached else _tokens(view, name, layout, len(given.q.shape))
-        for name, view in zip("kv", given[1:3], strict=True)
+        for name, view in (("k", given.k), ("v", given.v))
     )
     for name, view in (("k", k), ("v", v)):
         if view.shape[:-3] != q.shape[:-3] and not indirect:
@@ -138,7 +141,9 @@ def _tokens(view: View, name: str, layout: str, rank: int) -> View:
         raise ValueError(f"{name} has head size {view.shape[-1]}; expected 1 to {MAX_HEAD_SIZE}")
     if (length := by_head(view, layout).shape[-2]) > MAX_LENGTH:
         raise ValueError(f"{name} has {length} tokens; expected at most {MAX_LENGTH}")
-    return by_head(view, layout)
+    view = by_head(view, layout)
+    # Pinned, since a model keeps its heads, and a plan that knows them has less to work out.
+    return replace(view, shape=(*view.shape[:-3], int(view.shape[-3]), view.shape[-2], int(view.shape[-1])))
 
 
 def _count_sequences(given: Inputs[View]) -> int:
@@ -221,50 +226,3 @@ def _pattern(problem: Problem, given: Inputs[View]) -> dict[str, View]:
             f"for scores of shape {problem.score_shape} in blocks of {block_q} x {block_k}"
         )
     return {name: view.widen(len(leading) + 2) for name in PATTERN if (view := getattr(given, name))}
-
-
-def check_index_values(problem: Problem, inputs: Inputs[torch.Tensor]) -> None:
-    """Reads the index tensors on the host. The kernels clamp what this rejects."""
-    sides = (
-        ("q", inputs.cu_seqlens_q, problem.queries, problem.options.max_seqlen_q),
-        ("k", inputs.cu_seqlens_k, problem.keys, problem.options.max_seqlen_k),
-    )
-    for side, edges, total, most in sides:
-        if edges is None:
-            continue
-        lengths = edges.diff()
-        if edges[0] != 0 or (lengths < 0).any() or edges[-1] > total:
-            raise ValueError(f"cu_seqlens_{side} is {edges}; expected it to start at 0 and rise to at most {total}")
-        if most is not None and (lengths > most).any():
-            raise ValueError(f"max_seqlen_{side} is {most}; expected the longest length, {lengths.max()}, or more")
-
-    appended = problem.options.appended or 0
-    start, end = _range_names(problem.options)
-    _within(inputs.key_start, start, problem.keys)
-    _within(inputs.key_end, f"{end}, before {appended} new keys," if appended else end, problem.keys - appended)
-    _within(inputs.cache_batch_idx, "cache_batch_idx", inputs.k.shape[0] - 1)
-    if inputs.block_table is not None and inputs.key_end is not None:
-        pages, _, page, _ = inputs.k.shape
-        _within(_live(inputs.block_table, (inputs.key_end + appended + page - 1) // page), "block_table", pages - 1)
-    for count_name, count, name, positions in (
-        ("block_count", inputs.run_count, "block_offset", inputs.run_offset),
-        ("column_count", inputs.column_count, "column_index", inputs.column_index),
-    ):
-        if count is not None and positions is not None:
-            _within(count, count_name, positions.shape[-1])
-            _within(_live(positions, count), name, problem.score_shape[-1] - 1)
-
-
-def check_positions(problem: Problem, inputs: Inputs[torch.Tensor], appendix: Appendix[torch.Tensor]) -> None:
-    assert appendix.rotary_cos is not None
-    rows, ahead = len(appendix.rotary_cos), max(problem.options.appended or 0, problem.queries * problem.windowed)
-    _within(inputs.key_end, f"cache_seqlens, with {rows} positions in rotary_cos and {ahead} to add,", rows - ahead)
-
-
-def _live(entries: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-    return entries.masked_select(torch.arange(entries.shape[-1], device=entries.device) < count)
-
-
-def _within(values: torch.Tensor | None, name: str, most: int) -> None:
-    if values is not None and (wrong := values[(values < 0) | (values > most)]).numel():
-        raise ValueError(f"{name} holds {wrong[0]}; expected values from 0 to {most}")

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from attnkit.backends.common.strided import Strided, strided
 from attnkit.backends.triton.tuning import tile_width
 from attnkit.ops.linear import kernels
-from attnkit.ops.selection.gpu import begin
 from attnkit.runtime.launch import launch
-from attnkit.runtime.machine import Machine
-from attnkit.runtime.plan import Plan, cached
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.plan_cache import Settings
+from attnkit.runtime.sizes import cdiv
 from attnkit.runtime.view import View
 
 ROOMY = 200 * 1024
@@ -36,62 +35,59 @@ def _summary(products: View, totals: View) -> kernels.Summary:
 
 def _new_summary(plan: Plan, x: View, chunk: int, dtype: torch.dtype) -> tuple[View, View]:
     batch, heads, length, dim = x.shape
-    chunks = (batch, heads, triton.cdiv(length, chunk))
+    chunks = (batch, heads, cdiv(length, chunk))
     return plan.empty((*chunks, dim, dim), dtype), plan.empty((*chunks, 1, dim), torch.float32)
 
 
-def _launch(plan: Plan, machine: Machine, kernel: Any, feature_map: str, chunk: int, *arguments: Any) -> None:
-    x = plan.inputs[0]
-    assert x is not None
+def _launch(plan: Plan, kernel: Any, x: View, settings: Settings, *arguments: Any) -> None:
+    feature_map, chunk = settings["feature_map"], settings["chunk"]
     batch, heads, length, _ = x.shape
     width = tile_width(x.shape[-1])
-    rows, stages = (64, 3) if machine.shared_memory >= ROOMY else (32, 1)
+    rows, stages = (64, 3) if plan.machine.shared_memory >= ROOMY else (32, 1)
     constants = map(tl.constexpr, (feature_map, rows, width, stages, x.dtype == torch.float16))
-    if programs := math.prod((batch, heads, triton.cdiv(length, chunk))):
+    if programs := math.prod((batch, heads, cdiv(length, chunk))):
         work = kernels.Work(heads, length, chunk, *constants)
-        launch(plan, machine, kernel, programs, *arguments, work, num_warps=8 if width > 64 else 4)
+        launch(plan, kernel, programs, *arguments, work, num_warps=8 if width > 64 else 4)
 
 
-@cached
-def summarise(feature_map: str, chunk: int, dtype: torch.dtype, signature: Sequence[Any], machine: Machine) -> Plan:
-    plan, (k, v) = begin(signature)
-    plan.results = summary = _new_summary(plan, k, chunk, dtype)
-    _launch(plan, machine, kernels.summarise, feature_map, chunk, _tokens(k), _tokens(v), _summary(*summary))
-    return plan
+def summarise(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[Any]:
+    k, v = views["k"], views["v"]
+    summary = _new_summary(plan, k, settings["chunk"], settings["dtype"])
+    _launch(plan, kernels.summarise, k, settings, _tokens(k), _tokens(v), _summary(*summary))
+    return summary
 
 
-@cached
-def summarise_backward(feature_map: str, chunk: int, signature: Sequence[Any], machine: Machine) -> Plan:
-    plan, (k, v, dproducts, dtotals) = begin(signature)
-    plan.results = dk, dv = plan.empty(k.shape, k.dtype), plan.empty(v.shape, v.dtype)
-    arguments = (_tokens(k), _tokens(v), _summary(dproducts, dtotals), _tokens(dk), _tokens(dv))
-    _launch(plan, machine, kernels.summarise_backward, feature_map, chunk, *arguments)
-    return plan
+def summarise_backward(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[Any]:
+    k, v = views["k"], views["v"]
+    dk, dv = plan.empty(k.shape, k.dtype), plan.empty(v.shape, v.dtype)
+    arguments = (_tokens(k), _tokens(v), _summary(views["dproducts"], views["dtotals"]), _tokens(dk), _tokens(dv))
+    _launch(plan, kernels.summarise_backward, k, settings, *arguments)
+    return dk, dv
 
 
-@cached
-def consult(feature_map: str, chunk: int, eps: float, signature: Sequence[Any], machine: Machine) -> Plan:
-    plan, (q, products, totals, base, bias) = begin(signature)
-    plan.results = [out := plan.empty(q.shape, q.dtype)]
-    arguments = (_tokens(q), _summary(products, totals), _tokens(base), bias, _tokens(out), eps)
-    _launch(plan, machine, kernels.consult, feature_map, chunk, *arguments)
-    return plan
-
-
-@cached
-def consult_backward(feature_map: str, chunk: int, eps: float, signature: Sequence[Any], machine: Machine) -> Plan:
-    plan, (q, products, totals, dout) = begin(signature)
-    dq, dsummary = plan.empty(q.shape, q.dtype), _new_summary(plan, q, chunk, products.dtype)
-    dbias = plan.empty(totals.shape, torch.float32)
-    plan.results = [dq, *dsummary, dbias]
-    arguments = (
+def consult(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[Any]:
+    q, summary = views["q"], _summary(views["products"], views["totals"])
+    out, bias = plan.empty(q.shape, q.dtype), plan.contiguous(views["bias"])
+    _launch(
+        plan,
+        kernels.consult,
+        q,
+        settings,
         _tokens(q),
-        _summary(products, totals),
-        _tokens(dout),
-        _tokens(dq),
-        _summary(*dsummary),
-        _by_chunk(dbias),
-        eps,
+        summary,
+        _tokens(views["base"]),
+        bias,
+        _tokens(out),
+        settings["eps"],
     )
-    _launch(plan, machine, kernels.consult_backward, feature_map, chunk, *arguments)
-    return plan
+    return [out]
+
+
+def consult_backward(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[Any]:
+    q, products, totals = views["q"], views["products"], views["totals"]
+    dq, dsummary = plan.empty(q.shape, q.dtype), _new_summary(plan, q, settings["chunk"], products.dtype)
+    dbias = plan.empty(totals.shape, torch.float32)
+    given = (_tokens(q), _summary(products, totals), _tokens(views["dout"]))
+    results = (_tokens(dq), _summary(*dsummary), _by_chunk(dbias))
+    _launch(plan, kernels.consult_backward, q, settings, *given, *results, settings["eps"])
+    return dq, *dsummary, dbias

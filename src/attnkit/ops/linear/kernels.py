@@ -3,7 +3,7 @@
 A program takes one chunk of one head's tokens. A chunk's summary is products = f(k)^T v and totals = sum(f(k)).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,30 +12,30 @@ from attnkit.backends.common.strided import Strided, load_rows, plane, store_row
 
 
 class Work(NamedTuple):
-    heads: Any
-    length: Any
-    chunk: Any
-    FEATURE_MAP: Any
-    ROWS: Any
-    WIDTH: Any
-    STAGES: Any
-    FP16: Any
+    heads: int
+    length: int
+    chunk: int
+    FEATURE_MAP: tl.constexpr
+    ROWS: tl.constexpr
+    WIDTH: tl.constexpr
+    STAGES: tl.constexpr
+    FP16: tl.constexpr
     """The tokens' dtype, in which products are taken, if it is not bf16."""
 
 
 class Summary(NamedTuple):
     """Each is `Strided`, with (batch, head) as its batch and the chunk as its head."""
 
-    products: Any
-    totals: Any
+    products: Strided  # (B, H, N, D, D)
+    totals: Strided  # (B, H, N, 1, D)
 
 
 class Place(NamedTuple):
-    batch: Any
-    head: Any
-    chunk: Any
-    start: Any
-    end: Any
+    batch: tl.tensor
+    head: tl.tensor
+    chunk: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
 
 
 @triton.jit

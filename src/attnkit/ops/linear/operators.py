@@ -1,108 +1,102 @@
-"""Runs the linear branch's two Triton passes, and gives them gradients. cpu.py has the same two in PyTorch."""
+"""The linear branch's two Triton passes, and their gradients. cpu.py has the same two in PyTorch."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit.ops.attention.autograd import is_traced
+from attnkit.backends import dispatch
+from attnkit.ops.define import Derivative, Operator, Results
 from attnkit.ops.selection.cpu import block_total
-from attnkit.ops.selection.operators import run_plan
+from attnkit.ops.sharding import Axis
+from attnkit.runtime import plan_cache
+from attnkit.runtime.machine import machine_of
+from attnkit.runtime.plan_cache import Settings, Tensors
 
-PLANS = "attnkit.ops.linear.gpu"
-
-
-def _summarise(k: Tensor, v: Tensor, feature_map: str, chunk: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For each chunk of keys, f(k)^T v (B, H, N, D, D) in `dtype`, and sum(f(k)) (B, H, N, 1, D) in fp32."""
-    return tuple(run_plan(PLANS, "summarise", (k, v), feature_map, chunk, dtype))
+NO_SECOND = "attnkit does not offer a double backward: the gradients of SLA's linear branch have none"
 
 
-def _summarise_backward(
-    k: Tensor, v: Tensor, dproducts: Tensor, dtotals: Tensor, feature_map: str, chunk: int
-) -> list[Tensor]:
-    return run_plan(PLANS, "summarise_backward", (k, v, dproducts, dtotals), feature_map, chunk)
+def _planned(step: str) -> Any:
+    def run(tensors: Tensors, settings: Settings) -> Results:
+        dispatch.uses_triton(machine_of(next(iter(tensors.values())).device), dispatch.forced() or "triton")
+        return plan_cache.run(getattr(importlib.import_module("attnkit.ops.linear.gpu"), step), tensors, settings)
+
+    return run
 
 
-def _consult(
-    q: Tensor, products: Tensor, totals: Tensor, base: Tensor, bias: Tensor, feature_map: str, chunk: int, eps: float
-) -> Tensor:
-    """base + bias + f(q) products / (eps + f(q) totals), with a summary for each chunk of queries."""
-    return run_plan(PLANS, "consult", (q, products, totals, base, bias.contiguous()), feature_map, chunk, eps)[0]
+def _like(*names: str) -> Any:
+    return lambda tensors, settings: [tensors[name].new_empty(tensors[name].shape) for name in names]
 
 
-def _consult_backward(
-    q: Tensor, products: Tensor, totals: Tensor, dout: Tensor, feature_map: str, chunk: int, eps: float
-) -> list[Tensor]:
-    return run_plan(PLANS, "consult_backward", (q, products, totals, dout), feature_map, chunk, eps)
+def _batch_and_heads(results: int) -> Any:
+    return lambda tensors, _: [Axis({x: axis for x in tensors if x != "bias"}, (axis,) * results) for axis in (0, 1)]
 
 
-def _save_summarise(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.settings = inputs[2:4]
+def _flops(name: str, products: int) -> Any:
+    return lambda tensors, settings: 2 * products * tensors[name].numel() * tensors[name].shape[-1]
 
 
-def _save_consult(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.settings = inputs[5:]
+def _fake_summary(tensors: Tensors, settings: Settings) -> Results:
+    k = tensors["k"]
+    chunks, dim = (*k.shape[:2], block_total(k.shape[2], settings["chunk"])), k.shape[3]
+    return k.new_empty(*chunks, dim, dim, dtype=settings["dtype"]), k.new_empty(*chunks, 1, dim, dtype=torch.float32)
 
 
-def _summarise_gradients(run: Any, ctx: Any, dproducts: Tensor, dtotals: Tensor) -> tuple[Tensor | None, ...]:
-    return *run(*ctx.saved_tensors, dproducts, dtotals, *ctx.settings), None, None, None
+def _summary_gradients(saved: Tensors, settings: Settings, incoming: Results, _: Collection[str]) -> dict[str, Tensor]:
+    if any(x is None for x in incoming):
+        incoming = [
+            y.zero_() if x is None else x for x, y in zip(incoming, _fake_summary(saved, settings), strict=True)
+        ]
+    dk, dv = _summarise_backward(saved["k"], saved["v"], *incoming, settings["feature_map"], settings["chunk"])
+    return {"k": dk, "v": dv}
 
 
-def _consult_gradients(run: Any, ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    dq, dproducts, dtotals, dbias = run(*ctx.saved_tensors, dout, *ctx.settings)
-    return dq, dproducts, dtotals, dout, dbias.sum((0, 1, 2, 3)), None, None, None
+def _consult_gradients(saved: Tensors, settings: Settings, incoming: Results, _: Collection[str]) -> dict[str, Tensor]:
+    if (dout := incoming[0]) is None:
+        return {}
+    dq, dproducts, dtotals, dbias = _consult_backward({"q": saved["q"], **saved, "dout": dout}, settings)
+    return {"q": dq, "products": dproducts, "totals": dtotals, "base": dout, "bias": dbias.sum((0, 1, 2, 3))}
 
 
-def _fake_summarise(k: Tensor, v: Tensor, feature_map: str, chunk: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    batch, heads, length, dim = k.shape
-    chunks = (batch, heads, block_total(length, chunk))
-    return k.new_empty(*chunks, dim, dim, dtype=dtype), k.new_empty(*chunks, 1, dim, dtype=torch.float32)
+summarise = Operator(
+    "linear_summarise(Tensor k, Tensor v, str feature_map, SymInt chunk, ScalarType dtype) -> (Tensor, Tensor)",
+    _planned("summarise"),
+    _fake_summary,
+    Derivative(lambda tensors, settings, _: (tensors, settings), _summary_gradients),
+    _batch_and_heads(2),
+    flops=_flops("k", 1),
+).by_position
+"""For each chunk of keys, f(k)^T v (B, H, N, D, D) in `dtype`, and sum(f(k)) (B, H, N, 1, D) in fp32."""
 
+_summarise_backward = Operator(
+    "linear_summarise_backward(Tensor k, Tensor v, Tensor dproducts, Tensor dtotals, str feature_map, SymInt chunk)"
+    " -> (Tensor, Tensor)",
+    _planned("summarise_backward"),
+    _like("k", "v"),
+    NO_SECOND,
+    flops=_flops("k", 2),
+).by_position
 
-def _like(*tensors: Tensor) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in tensors]
+consult = Operator(
+    "linear_consult(Tensor q, Tensor products, Tensor totals, Tensor base, Tensor bias, str feature_map, SymInt chunk,"
+    " float eps) -> Tensor",
+    _planned("consult"),
+    _like("q"),
+    Derivative(
+        lambda x, settings, _: ({name: x[name] for name in ("q", "products", "totals")}, settings), _consult_gradients
+    ),
+    _batch_and_heads(1),
+    flops=_flops("q", 1),
+).by_position
+"""base + bias + f(q) products / (eps + f(q) totals), with a summary for each chunk of queries."""
 
-
-def _differentiable(
-    forward: Any, backward: Any, save: Any, gradients: Any, fakes: tuple[Any, Any]
-) -> Callable[..., Any]:
-    """torch.compile needs operators. Eager calls go around them, as they cost tens of microseconds each."""
-    traced, traced_backward = (
-        torch.library.custom_op(f"attnkit::linear{function.__name__}", function, mutates_args=())
-        for function in (forward, backward)
-    )
-    traced.register_fake(fakes[0])
-    traced_backward.register_fake(fakes[1])
-    traced.register_autograd(lambda ctx, *grads: gradients(traced_backward, ctx, *grads), setup_context=save)
-
-    class LinearAttention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            save(ctx, arguments, None)
-            return forward(*arguments)
-
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx: Any, *grads: Tensor) -> Any:
-            return gradients(backward, ctx, *grads)
-
-    return lambda *arguments: traced(*arguments) if is_traced(arguments[0]) else LinearAttention.apply(*arguments)
-
-
-summarise = _differentiable(
-    _summarise,
-    _summarise_backward,
-    _save_summarise,
-    _summarise_gradients,
-    (_fake_summarise, lambda k, v, *_: _like(k, v)),
-)
-consult = _differentiable(
-    _consult,
-    _consult_backward,
-    _save_consult,
-    _consult_gradients,
-    (lambda q, *_: q.new_empty(q.shape), lambda q, products, totals, *_: _like(q, products, totals, totals)),
+_consult_backward = Operator(
+    "linear_consult_backward(Tensor q, Tensor products, Tensor totals, Tensor dout, str feature_map, SymInt chunk,"
+    " float eps) -> (Tensor, Tensor, Tensor, Tensor)",
+    _planned("consult_backward"),
+    _like("q", "products", "totals", "totals"),
+    NO_SECOND,
+    flops=_flops("q", 3),
 )

@@ -1,4 +1,4 @@
-"""The selectors' steps in PyTorch. q and k are (..., H, S, D) here; ops.py says what each step gives."""
+"""The selectors' steps in PyTorch. q and k are (..., H, S, D) here; operators.py says what each step gives."""
 
 import math
 
@@ -62,6 +62,14 @@ def best_blocks(q: Tensor, k: Tensor, count: int, causal: bool, block_q: int, bl
     visible, fixed = causal_blocks(scores, q.shape[-2], k.shape[-2], block_q, block_k)
     order = scores.masked_fill(fixed | ~visible, -math.inf).argsort(dim=-1, descending=True, stable=True)
     return keep_leading(order, count - fixed.sum(-1, keepdim=True)) & visible | fixed
+
+
+def block_lists(block_map: Tensor) -> tuple[Tensor, ...]:
+    def rows(kept: Tensor) -> Tensor:
+        entries = 4 * kept.logical_not().argsort(stable=True) + 1
+        return torch.cat([F.pad(kept.cumsum(-1), (1, 0)), entries], -1).int().contiguous()
+
+    return rows(block_map), rows(block_map.mT)
 
 
 def weigh_lines(q: Tensor, k: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,11 +13,11 @@ RUN = tl.constexpr(problem.RUN)
 
 
 class Extent(NamedTuple):
-    heads: Any
-    group: Any
+    heads: int
+    group: int
     """Query heads for each key head."""
-    queries: Any
-    keys: Any
+    queries: int
+    keys: int
 
 
 @triton.jit
@@ -151,20 +151,20 @@ def weigh_lines(
 
 
 class Lines(NamedTuple):
-    columns: Any
+    columns: tl.tensor
     """Each head's keys, ascending."""
-    column_total: Any
-    distances: Any
+    column_total: int
+    distances: tl.tensor
     """Each head's diagonals, descending."""
-    distance_total: Any
+    distance_total: int
 
 
 class Lists(NamedTuple):
-    block_count: Any
-    block_offset: Any
-    column_count: Any
-    column_index: Any
-    run_room: Any
+    block_count: tl.tensor
+    block_offset: tl.tensor
+    column_count: tl.tensor
+    column_index: tl.tensor
+    run_room: int
 
 
 @triton.jit

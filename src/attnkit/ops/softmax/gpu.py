@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -13,8 +12,10 @@ from attnkit.ops.softmax import kernels
 from attnkit.ops.softmax.grid import Grid, Operand, choose_tile
 from attnkit.ops.softmax.kernels import Moments, Source, Turns
 from attnkit.ops.softmax.problem import Problem
-from attnkit.runtime.launch import Long, Multiple, launch
+from attnkit.runtime.compiler import Long, Multiple
+from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
+from attnkit.runtime.sizes import cdiv, least, most
 from attnkit.runtime.view import ALIGNMENT, View, row_major
 
 PROGRAMS_PER_PROCESSOR = 16
@@ -30,21 +31,21 @@ def forward(plan: Plan, problem: Problem, out: View) -> None:
     options = {"num_warps": grid.tile.warps}
     if problem.machine.kind == "cuda" and grid.tile.registers:
         options["maxnreg"] = grid.tile.registers
-    launch(plan, problem.machine, kernels.forward, grid.programs, *arguments, **options)
+    launch(plan, kernels.forward, grid.programs, *arguments, **options)
 
 
 def backward(plan: Plan, problem: Problem, dx: View, dbias: View | None) -> None:
     moments, grid = _measure(plan, problem), _grid(problem, dx, dbias)
     parts, sums, target, turns = 1, None, None, None
     if dbias is not None:
-        wanted = triton.cdiv(PROGRAMS_PER_PROCESSOR * problem.machine.processors, grid.programs)
-        each = min(max(triton.cdiv(grid.turns, wanted), LEAST_TURNS), grid.turns)
-        parts = triton.cdiv(grid.turns, each)
+        wanted = cdiv(PROGRAMS_PER_PROCESSOR * problem.machine.processors, grid.programs)
+        each = least(most(cdiv(grid.turns, wanted), LEAST_TURNS), grid.turns)
+        parts = cdiv(grid.turns, each)
         sums, target = _partial_sums(plan, grid, dbias, parts)
         stride = 0 if sums is None else sums.strides[0]
         turns = Turns(grid.turns, each, grid.programs, Multiple(Long(stride), grid.vector))
     arguments = (_source(problem, grid), grid.layout(), moments, grid.operand(dx), target, turns)
-    launch(plan, problem.machine, kernels.backward, parts * grid.programs, *arguments, num_warps=grid.tile.warps)
+    launch(plan, kernels.backward, parts * grid.programs, *arguments, num_warps=grid.tile.warps)
     if sums is not None:
         plan.call(_add_up, sums, dbias)
 
@@ -72,10 +73,12 @@ def _add_up(sums: Tensor, dbias: Tensor) -> None:
 
 
 def _grid(problem: Problem, result: View, dbias: View | None = None) -> Grid:
-    x, mask, bias, _, dout = problem.inputs
+    x, mask, bias, dout = (getattr(problem.inputs, name) for name in ("x", "mask", "bias", "dout"))
     views = [view for view in (x, mask, bias, dout) if view is not None]
-    tidy = problem.length * x.dtype.itemsize % ALIGNMENT == 0 and all(v.tidy and v.dtype == x.dtype for v in views)
-    tile = choose_tile(problem.length, x.dtype.itemsize, tidy)
+    aligned = problem.length * x.dtype.itemsize % ALIGNMENT == 0 and all(
+        v.aligned_rows and v.dtype == x.dtype for v in views
+    )
+    tile = choose_tile(problem.length, x.dtype.itemsize, aligned)
     if dbias is None:
         return Grid(x, [*views, result], tile)
     return Grid(x, [*views, result, dbias], tile, shared=[size == 1 for size in dbias.shape[:-1]])
@@ -106,7 +109,7 @@ def _measure(plan: Plan, problem: Problem) -> Moments | None:
     pieces = Moments._make(plan.empty((count, grid.pieces), torch.float32) for _ in Moments._fields)
     rows = Moments._make(plan.empty((count,), torch.float32) for _ in Moments._fields)
     arguments = (_source(problem, grid), grid.layout(), pieces)
-    launch(plan, problem.machine, kernels.measure, grid.programs, *arguments, num_warps=grid.tile.warps)
+    launch(plan, kernels.measure, grid.programs, *arguments, num_warps=grid.tile.warps)
     plan.call(_join_pieces, pieces, rows)
     return rows
 

@@ -6,12 +6,13 @@ then costs it one multiplication.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkit.runtime.launch import Long, Multiple
+from attnkit.runtime.compiler import Long, Multiple
+from attnkit.runtime.sizes import cdiv
 from attnkit.runtime.view import ALIGNMENT, Shape, View
 
 WIDTHS = (32, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -29,51 +30,51 @@ class Tile(NamedTuple):
     """What a thread of the forward may use, on NVIDIA."""
 
 
-def choose_tile(length: int, itemsize: int, tidy: bool) -> Tile:
-    """`tidy` says that every input has x's dtype, and is read 16 bytes at a time."""
+def choose_tile(length: int, itemsize: int, aligned: bool) -> Tile:
+    """`aligned` says that every input has x's dtype, and is read 16 bytes at a time."""
     width = next((width for width in WIDTHS if width >= length), 4096)
     # Short rows share a program, so that starting it costs little beside its memory traffic.
     elements = max(width, 2048)
     # Enough to spread the cost of a thread's indexing and reductions, and few enough not to spill.
-    per_thread = 32 if tidy and itemsize == 2 else 16
+    per_thread = 32 if aligned and itemsize == 2 else 16
     # Left to itself, ptxas saves a few registers by loading the bias only after x has arrived.
-    return Tile(elements // width, width, elements // (32 * per_thread), 80 if tidy else None)
+    return Tile(elements // width, width, elements // (32 * per_thread), 80 if aligned else None)
 
 
 class Steps(NamedTuple):
     """How far a position moves for one step along each axis."""
 
-    grid: Any
-    loop: Any
-    row: Any
+    grid: tuple[Multiple, ...]
+    loop: tuple[Multiple, ...]
+    row: Multiple
     """From one row of a tile to the next."""
 
 
 class Operand(NamedTuple):
-    pointer: Any
-    steps: Any
-    column: Any
-    ONE_ROW: Any
+    pointer: tl.tensor
+    steps: Steps
+    column: Long | tl.constexpr
+    ONE_ROW: tl.constexpr
     """Whether all of a tile's rows are the same, as in a key mask."""
 
 
 class Layout(NamedTuple):
     """A `Grid`, as a kernel sees it."""
 
-    grid_sizes: Any
+    grid_sizes: Shape
     """Innermost first and without the outermost, like `loop_sizes`."""
-    loop_sizes: Any
-    position: Any
+    loop_sizes: Shape
+    position: Steps
     """The `Steps` of a row's position along the axis that tiles lie on, which has `extent` rows."""
-    extent: Any
-    length: Any
-    pieces: Any
+    extent: Long
+    length: Multiple
+    pieces: int | None
     """The tiles that one row takes, or None for one."""
-    ROWS: Any
-    WIDTH: Any
+    ROWS: tl.constexpr
+    WIDTH: tl.constexpr
 
 
-class Axis(NamedTuple):
+class AxisRun(NamedTuple):
     """A run of x's leading axes that every tensor can index as one."""
 
     size: int
@@ -89,20 +90,22 @@ class Grid:
         self.tile, self.length = tile, x.shape[-1]
         vector = ALIGNMENT // x.dtype.itemsize
         self.vector = vector if self.length % vector == 0 else 1
-        axes = _merge(x.shape[:-1], views, shared or [False] * len(x.shape[:-1])) or [Axis(1, -1, False)]
+        axes = _merge(x.shape[:-1], views, shared or [False] * len(x.shape[:-1])) or [AxisRun(1, -1, False)]
         # The innermost axis that fills its tiles well, or else the one that fills them best.
-        self.tiled = max(axes, key=lambda axis: min(axis.size / self._count(axis, axis) / tile.rows, 0.8))
+        self.tiled = next(
+            (axis for axis in axes if 5 * axis.size >= 4 * tile.rows * self._count(axis, axis)), None
+        ) or max(axes, key=lambda axis: int(axis.size) / int(self._count(axis, axis)))
         self.grid = [axis for axis in axes if not axis.shared]
         self.loop = [axis for axis in axes if axis.shared]
-        self.pieces = triton.cdiv(self.length, tile.width)
+        self.pieces = cdiv(self.length, tile.width)
         self.programs = self.pieces * math.prod(self._count(axis, self.tiled) for axis in self.grid)
         self.turns = math.prod(self._count(axis, self.tiled) for axis in self.loop)
 
-    def _count(self, axis: Axis, tiled: Axis) -> int:
-        return triton.cdiv(axis.size, self.tile.rows) if axis == tiled else axis.size
+    def _count(self, axis: AxisRun, tiled: AxisRun) -> int:
+        return cdiv(axis.size, self.tile.rows) if axis.innermost == tiled.innermost else axis.size
 
     def layout(self) -> Layout:
-        def sizes(axes: list[Axis], least: int) -> Shape:
+        def sizes(axes: list[AxisRun], least: int) -> Shape:
             return _padded([self._count(axis, self.tiled) for axis in axes], least, 1)[:-1]
 
         return Layout(
@@ -119,8 +122,11 @@ class Grid:
     def steps(self, strides: dict[int, int], factor: int = 1) -> Steps:
         """From the strides along x's leading axes, by number. A missing one is 0."""
 
-        def along(axes: list[Axis], least: int) -> tuple[Multiple, ...]:
-            steps = [strides.get(axis.innermost, 0) * (self.tile.rows if axis == self.tiled else 1) for axis in axes]
+        def along(axes: list[AxisRun], least: int) -> tuple[Multiple, ...]:
+            steps = [
+                strides.get(axis.innermost, 0) * (self.tile.rows if axis.innermost == self.tiled.innermost else 1)
+                for axis in axes
+            ]
             return tuple(Multiple(Long(step), factor) for step in _padded(steps, least, 0))
 
         row = Multiple(Long(strides.get(self.tiled.innermost, 0)), factor)
@@ -129,7 +135,7 @@ class Grid:
     def term(self, view: View | None) -> Operand | None:
         """A mask or bias."""
         operand = self.operand(view)
-        if operand and operand.steps.row.value == 0 and self.tile.rows > 1:
+        if operand and operand.steps.row.value.value == 0 and self.tile.rows > 1:
             return operand._replace(ONE_ROW=tl.constexpr(True))
         return operand
 
@@ -142,9 +148,9 @@ class Grid:
         return Operand(view, self.steps(strides, factor), column, tl.constexpr(False))
 
 
-def _merge(shape: Shape, views: Sequence[View], shared: Sequence[bool]) -> list[Axis]:
+def _merge(shape: Shape, views: Sequence[View], shared: Sequence[bool]) -> list[AxisRun]:
     """Innermost first, without the axes of size 1."""
-    axes: list[Axis] = []
+    axes: list[AxisRun] = []
     for number in reversed(range(len(shape))):
         if shape[number] == 1:
             continue
@@ -152,7 +158,7 @@ def _merge(shape: Shape, views: Sequence[View], shared: Sequence[bool]) -> list[
         if last and all(view.step(number) == last.size * view.step(last.innermost) for view in views):
             axes[-1] = last._replace(size=last.size * shape[number])
         else:
-            axes.append(Axis(shape[number], number, shared[number]))
+            axes.append(AxisRun(shape[number], number, shared[number]))
     return axes
 
 
@@ -160,16 +166,16 @@ def _padded(values: list[int], least: int, filler: int) -> Shape:
     return (*values, *[filler] * (least - len(values)))
 
 
-class Place(NamedTuple):
+class TileAt(NamedTuple):
     """Where one tile lies."""
 
-    grid: Any
+    grid: tuple
     """Its index along each axis, like `loop`."""
-    loop: Any
-    piece: Any
-    rows: Any
+    loop: tuple
+    piece: tl.tensor
+    rows: tl.tensor
     """[ROWS, 1], counted from the tile's first."""
-    columns: Any
+    columns: tl.tensor
     """[1, WIDTH]"""
 
 
@@ -185,7 +191,7 @@ def _indices(flat: tl.tensor, sizes: tl.tuple) -> tuple:
 
 
 @triton.jit
-def locate(layout: Layout, program: tl.tensor, turn: tl.tensor) -> Place:
+def locate(layout: Layout, program: tl.tensor, turn: tl.tensor) -> TileAt:
     """The tile of a program, at one turn of its loop. `turn` is None outside the loop."""
     piece = 0
     if layout.pieces is not None:
@@ -193,11 +199,11 @@ def locate(layout: Layout, program: tl.tensor, turn: tl.tensor) -> Place:
         program //= layout.pieces
     loop = () if turn is None else _indices(turn, layout.loop_sizes)
     columns = piece * layout.WIDTH + tl.arange(0, layout.WIDTH)[None, :]
-    return Place(_indices(program, layout.grid_sizes), loop, piece, tl.arange(0, layout.ROWS)[:, None], columns)
+    return TileAt(_indices(program, layout.grid_sizes), loop, piece, tl.arange(0, layout.ROWS)[:, None], columns)
 
 
 @triton.jit
-def _origin(steps: Steps, place: Place) -> tl.tensor:
+def _origin(steps: Steps, place: TileAt) -> tl.tensor:
     origin = place.grid[0].to(tl.int64) * steps.grid[0]
     for axis in tl.static_range(1, len(place.grid)):
         origin += place.grid[axis].to(tl.int64) * steps.grid[axis]
@@ -207,24 +213,24 @@ def _origin(steps: Steps, place: Place) -> tl.tensor:
 
 
 @triton.jit
-def row_offsets(steps: Steps, place: Place) -> tl.tensor:
+def row_offsets(steps: Steps, place: TileAt) -> tl.tensor:
     """[ROWS, 1]"""
     return _origin(steps, place) + place.rows * steps.row
 
 
 @triton.jit
-def _address(x: Operand, place: Place) -> tl.tensor:
+def _address(x: Operand, place: TileAt) -> tl.tensor:
     rows = _origin(x.steps, place) if x.ONE_ROW else row_offsets(x.steps, place)
     return x.pointer + rows + place.columns * x.column
 
 
 @triton.jit
-def live_rows(layout: Layout, place: Place) -> tl.tensor:
+def live_rows(layout: Layout, place: TileAt) -> tl.tensor:
     return place.rows < tl.minimum(layout.extent - _origin(layout.position, place), layout.ROWS).to(tl.int32)
 
 
 @triton.jit
-def load(x: Operand, layout: Layout, place: Place, OUTSIDE: tl.constexpr) -> tl.tensor:
+def load(x: Operand, layout: Layout, place: TileAt, OUTSIDE: tl.constexpr) -> tl.tensor:
     """The tile in fp32, or its one row if all are the same, with `OUTSIDE` past the tensor's edges."""
     inside = place.columns < layout.length
     if not x.ONE_ROW:
@@ -236,5 +242,5 @@ def load(x: Operand, layout: Layout, place: Place, OUTSIDE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def store(x: Operand, layout: Layout, place: Place, tile: tl.tensor, shift: tl.tensor) -> None:
+def store(x: Operand, layout: Layout, place: TileAt, tile: tl.tensor, shift: tl.tensor) -> None:
     tl.store(_address(x, place) + shift, tile, mask=live_rows(layout, place) & (place.columns < layout.length))

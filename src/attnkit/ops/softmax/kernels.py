@@ -3,55 +3,56 @@
 A row too long for that is cut into pieces. `measure` then runs first, to find what each piece must know of the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.dropout import keep_scale
+from attnkit.backends.common.dropout import Dropout, keep_scale
 from attnkit.backends.common.philox import halves, philox4
 from attnkit.backends.common.scores import LOG2E
 from attnkit.backends.common.softmax import LOWEST
-from attnkit.ops.softmax.grid import Layout, Operand, Place, live_rows, load, locate, row_offsets, store
+from attnkit.ops.softmax.grid import Layout, Operand, Steps, TileAt, live_rows, load, locate, row_offsets, store
+from attnkit.runtime.compiler import Multiple
 
 
 class Source(NamedTuple):
-    """What a pass reads. The tensors are `Operand`s."""
+    """What a pass reads."""
 
-    x: Any
-    mask: Any
-    bias: Any
-    dout: Any
-    dropout: Any
-    numbers: Any
+    x: Operand
+    mask: Operand | None
+    bias: Operand | None
+    dout: Operand | None
+    dropout: Dropout | None
+    numbers: Steps
     """The `Steps` of a row's number among all of x's rows."""
-    FROM_OUTPUT: Any
-    BOOL_MASK: Any
+    FROM_OUTPUT: tl.constexpr
+    BOOL_MASK: tl.constexpr
 
 
 class Moments(NamedTuple):
     """For each row, or piece of a row, with weights w = exp(score - peak)."""
 
-    peak: Any
-    total: Any
+    peak: tl.tensor
+    total: tl.tensor
     """sum(w)"""
-    dot: Any
+    dot: tl.tensor
     """sum(w * dout) over the survivors of dropout, or 0 in a forward."""
 
 
 class Turns(NamedTuple):
     """The backward's loop over the tiles that share a tile of the bias."""
 
-    total: Any
-    each: Any
+    total: int
+    each: int
     """The turns that one program takes. Programs that are `programs` apart take different ones."""
-    programs: Any
-    stride: Any
+    programs: int
+    stride: Multiple
     """Between the partial sums of such programs."""
 
 
 @triton.jit
-def _weights(source: Source, layout: Layout, place: Place, known: Moments) -> tuple:
+def _weights(source: Source, layout: Layout, place: TileAt, known: Moments) -> tuple:
     """The softmax's numerators, and the peak that they are relative to. `known` is None if the tile has whole rows."""
     if source.FROM_OUTPUT:
         weights, peak = load(source.x, layout, place, 0.0), tl.zeros([layout.ROWS, 1], tl.float32)
@@ -73,7 +74,7 @@ def _weights(source: Source, layout: Layout, place: Place, known: Moments) -> tu
 
 
 @triton.jit
-def _dropped(tile: tl.tensor, source: Source, layout: Layout, place: Place) -> tl.tensor:
+def _dropped(tile: tl.tensor, source: Source, layout: Layout, place: TileAt) -> tl.tensor:
     """Zeros what dropout removes. One Philox call gives 16 bits to each of 8 adjacent elements."""
     if source.dropout is not None:
         seed_low, seed_high = halves(tl.load(source.dropout.state))
@@ -88,7 +89,7 @@ def _dropped(tile: tl.tensor, source: Source, layout: Layout, place: Place) -> t
 
 
 @triton.jit
-def _load_moments(moments: Moments, source: Source, layout: Layout, place: Place) -> Moments:
+def _load_moments(moments: Moments, source: Source, layout: Layout, place: TileAt) -> Moments:
     rows, inside = row_offsets(source.numbers, place), live_rows(layout, place)
     peak = tl.load(moments.peak + rows, mask=inside, other=0.0)
     total = tl.load(moments.total + rows, mask=inside, other=0.0)
@@ -127,7 +128,7 @@ def forward(source: Source, layout: Layout, moments: Moments, out: Operand) -> N
 
 
 @triton.jit
-def _gradient(source: Source, layout: Layout, moments: Moments, dx: Operand, place: Place) -> tl.tensor:
+def _gradient(source: Source, layout: Layout, moments: Moments, dx: Operand, place: TileAt) -> tl.tensor:
     """Writes one tile of dx, and returns it unrounded."""
     known = None if moments is None else _load_moments(moments, source, layout, place)
     # Asked for first and used last, so that the waits for dout and for x overlap.

@@ -1,108 +1,63 @@
-"""Runs the plans of `softmax_dropout` and gives them a gradient."""
+"""The operators of `softmax_dropout`. Their tensors are the fields of the softmax's `Inputs`."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
-from attnkit.ops.attention.autograd import is_traced
-from attnkit.ops.attention.operators import each_in_turn, stacked
+from attnkit.ops.define import Derivative, Operator, Results, stacked
 from attnkit.ops.softmax import planner
-from attnkit.runtime.view import signature
+from attnkit.ops.softmax.grid import AxisRun
+from attnkit.runtime import plan_cache
+from attnkit.runtime.plan_cache import Settings, Tensors
 
 
-def softmax_dropout(
-    x: Tensor, mask: Tensor | None, bias: Tensor | None, rng_state: Tensor | None, p: float, backend: str | None
-) -> Tensor:
-    arguments = (x, mask, bias, rng_state, p, backend)
-    if is_traced(x):
-        return _traced_forward(*arguments)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _SoftmaxDropout.apply(*arguments)
-    return _forward(*arguments)
+def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:
+    """See `Problem.from_output`."""
+    bias = tensors.get("bias")
+    shape, dtype = ((), None) if bias is None else (tuple(bias.shape), bias.dtype)
+    return tensors if "rng_state" in tensors else {"x": results[0]}, settings | {
+        "dbias_shape": shape,
+        "dbias_dtype": dtype,
+    }
 
 
-def _forward(
-    x: Tensor, mask: Tensor | None, bias: Tensor | None, rng_state: Tensor | None, p: float, backend: str | None
-) -> Tensor:
-    inputs = (x, mask, bias, rng_state, None)
-    return planner.forward(p, backend, signature(inputs))(*inputs)[0]
+def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]) -> dict[str, Tensor]:
+    if incoming[0] is None:
+        return {}
+    if "bias" not in wanted:
+        settings = settings | {"dbias_shape": (), "dbias_dtype": None}
+    dx, dbias = backward({"x": saved["x"], **saved, "dout": incoming[0]}, settings)
+    return {"x": dx, "bias": dbias} if "bias" in wanted else {"x": dx}
 
 
-def _backward(
-    x: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    rng_state: Tensor | None,
-    dout: Tensor,
-    p: float,
-    backend: str | None,
-    dbias_shape: Sequence[int],
-    dbias_dtype: torch.dtype | None,
-) -> list[Tensor]:
-    """[dx], and then dbias if it is given a dtype."""
-    inputs = (x, mask, bias, rng_state, dout)
-    wanted = None if dbias_dtype is None else (tuple(dbias_shape), dbias_dtype)
-    dx, dbias = planner.backward(p, backend, signature(inputs), wanted)(*inputs)
-    return [dx] if dbias is None else [dx, dbias]
+def _fake_backward(tensors: Tensors, settings: Settings) -> Results:
+    x, dtype = tensors["x"], settings.get("dbias_dtype")
+    return x.new_empty(x.shape), None if dtype is None else x.new_empty(settings["dbias_shape"], dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, mask, bias, rng_state, p, backend = inputs
-    # See `Problem.from_output`.
-    ctx.save_for_backward(*((output, None, None, None) if rng_state is None else (x, mask, bias, rng_state)))
-    ctx.settings = (p, backend, *((bias.shape, bias.dtype) if bias is not None and bias.requires_grad else ((), None)))
+def _axes(tensors: Tensors, settings: Settings) -> list[AxisRun]:
+    return [AxisRun(dict.fromkeys(("x", "mask", "bias"), axis), (axis,)) for axis in range(-tensors["x"].ndim, -1)]
 
 
-def _gradients(run: Any, ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    dx, *dbias = run(*ctx.saved_tensors, dout, *ctx.settings)
-    return dx, None, dbias[0] if dbias else None, None, None, None
+def _batched(tensors: Tensors, mapped: Collection[str], size: int) -> Tensors | None:
+    """Dropout's state is for one entry."""
+    return None if "rng_state" in tensors else stacked(tensors, mapped, size, ("x",))
 
 
-class _SoftmaxDropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        out = _forward(*arguments)
-        _save(ctx, arguments, out)
-        return out
+forward = Operator(
+    "softmax_dropout(Tensor x, Tensor? mask, Tensor? bias, Tensor? rng_state, float p, str? backend) -> Tensor",
+    lambda tensors, settings: plan_cache.run(planner.forward, tensors, settings),
+    lambda tensors, settings: [tensors["x"].new_empty(tensors["x"].shape)],
+    Derivative(_save, _backward),
+    _axes,
+    _batched,
+)
 
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(_Backward.apply if torch.is_grad_enabled() else _backward, ctx, dout)
-
-
-class _Backward(torch.autograd.Function):
-    """Stands in the graph so that a second derivative raises, where it would otherwise count as zero."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        return tuple(_backward(*arguments))
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("attnkit does not offer a double backward: softmax_dropout's gradients have none")
-
-
-# torch.compile needs operators. Eager calls go around them, as they cost tens of microseconds each.
-_traced_forward = torch.library.custom_op("attnkit::softmax_dropout", _forward, mutates_args=())
-_traced_backward = torch.library.custom_op("attnkit::softmax_dropout_backward", _backward, mutates_args=())
-_traced_forward.register_autograd(lambda ctx, dout: _gradients(_traced_backward, ctx, dout), setup_context=_save)
-
-
-@_traced_forward.register_vmap
-def _mapped(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-    if arguments[3] is not None:  # Dropout's state is for one entry.
-        return torch.stack(each_in_turn(_traced_forward, info.batch_size, axes, arguments)), 0
-    return _traced_forward(*stacked(info.batch_size, axes[:3], arguments[:3], whole=1), *arguments[3:]), 0
-
-
-@_traced_forward.register_fake
-def _fake_forward(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@_traced_backward.register_fake
-def _fake_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    shape, dtype = arguments[-2:]
-    return [x.new_empty(x.shape)] + ([] if dtype is None else [x.new_empty(shape, dtype=dtype)])
+backward = Operator(
+    "softmax_dropout_backward(Tensor x, Tensor? mask, Tensor? bias, Tensor? rng_state, Tensor dout, float p,"
+    " str? backend, SymInt[] dbias_shape, ScalarType? dbias_dtype) -> (Tensor, Tensor)",
+    lambda tensors, settings: plan_cache.run(planner.backward, tensors, settings),
+    _fake_backward,
+    "attnkit does not offer a double backward: softmax_dropout's gradients have none",
+)
+"""(dx, dbias). There is a dbias only if it is given a dtype."""

@@ -1,4 +1,4 @@
-"""Builds the plans of `softmax_dropout`: validates a signature, picks the back end and lays out the results."""
+"""Plans `softmax_dropout`: validates a call, picks the back end and lays out the results."""
 
 import importlib
 from collections.abc import Sequence
@@ -7,66 +7,47 @@ from typing import Any
 import torch
 
 from attnkit.backends import dispatch
-from attnkit.ops.attention import validate
+from attnkit.ops.checks import FLOATS, MAX_LENGTH, broadcast, expect, same_device
 from attnkit.ops.softmax.problem import Inputs, Problem
-from attnkit.runtime.machine import Machine, machine_of
-from attnkit.runtime.plan import Plan, cached
-from attnkit.runtime.view import Shape
+from attnkit.runtime.plan import Plan
+from attnkit.runtime.plan_cache import Settings
+from attnkit.runtime.view import View
 
 
-def _begin(
-    p: float, backend: str | None, signature: Sequence[Any], machine: Machine | None
-) -> tuple[Plan, Problem, Any]:
-    """`machine` stands in for the tensors' own, to compile for a GPU that is not there."""
-    plan = Plan(validate.common_device(Inputs._fields, signature), signature)
-    machine = machine or machine_of(plan.device)
-    name = "cpu" if backend == "cpu" or (backend is None and not machine.is_gpu) else "triton"
-    if reason := dispatch.unavailable(name, machine):
-        raise ValueError(f"the {name} back end declines this call: {reason}")
-    given: Inputs[Any] = Inputs._make(plan.inputs)
-    floats = validate.FLOATS if name == "cpu" else validate.FLOATS[:-1]
-    validate.expect(given.x, "x", floats)
+def _begin(plan: Plan, views: dict[str, View], settings: Settings) -> tuple[Problem, Any]:
+    same_device(views)
+    kernels, given = dispatch.uses_triton(plan.machine, settings.get("backend")), Inputs(**views)
+    expect(given.x, "x", FLOATS[:-1] if kernels else FLOATS)
     shape = given.x.shape
-    if not shape or shape[-1] > validate.MAX_LENGTH:
-        raise ValueError(f"x has shape {shape}; expected (..., K), with K at most {validate.MAX_LENGTH}")
+    if not shape or shape[-1] > MAX_LENGTH:
+        raise ValueError(f"x has shape {shape}; expected (..., K), with K at most {MAX_LENGTH}")
     terms = {}
-    for term, dtypes in (("mask", (torch.bool, *validate.FLOATS)), ("bias", validate.FLOATS)):
-        if (view := getattr(given, term)) is not None:
-            validate.expect(view, term, dtypes)
-            terms[term] = validate.broadcast(view, term, shape)
-    passes = importlib.import_module("attnkit.ops.softmax.cpu" if name == "cpu" else "attnkit.ops.softmax.gpu")
-    return plan, Problem(machine, given._replace(**terms), p), passes
+    for term, dtypes in (("mask", (torch.bool, *FLOATS)), ("bias", FLOATS)):
+        if view := views.get(term):
+            expect(view, term, dtypes)
+            terms[term] = broadcast(view, term, shape)
+    module = importlib.import_module("attnkit.ops.softmax.gpu" if kernels else "attnkit.ops.softmax.cpu")
+    return Problem(plan.machine, given._replace(**terms), settings["p"]), module
 
 
-@cached
-def forward(p: float, backend: str | None, signature: Sequence[Any], machine: Machine | None = None) -> Plan:
-    """From `Inputs` to the output."""
-    plan, problem, passes = _begin(p, backend, signature, machine)
+def forward(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[View]:
+    problem, module = _begin(plan, views, settings)
     x = problem.inputs.x
-    plan.results = [out := plan.empty(x.shape, x.dtype)]
+    out = plan.empty(x.shape, x.dtype)
     if 0 not in x.shape:
-        passes.forward(plan, problem, out)
-    return plan
+        module.forward(plan, problem, out)
+    return [out]
 
 
-@cached
-def backward(
-    p: float,
-    backend: str | None,
-    signature: Sequence[Any],
-    bias: tuple[Shape, torch.dtype] | None,
-    machine: Machine | None = None,
-) -> Plan:
-    """From `Inputs` to (dx, dbias). `bias` is the shape and dtype of a bias that needs its gradient."""
-    plan, problem, passes = _begin(p, backend, signature, machine)
-    x = problem.inputs.x
+def backward(plan: Plan, views: dict[str, View], settings: Settings) -> Sequence[View | None]:
+    problem, module = _begin(plan, views, settings)
+    x, dtype = problem.inputs.x, settings.get("dbias_dtype")
     dx = plan.empty(x.shape, x.dtype)
-    dbias = None if bias is None else plan.empty(tuple(bias[0]), bias[1]).widen(len(x.shape))
-    plan.results = [dx, dbias]
+    dbias = wanted = dtype and plan.empty(settings["dbias_shape"], dtype).widen(len(x.shape))
     # Adding one number to a whole row does not change its softmax.
-    if dbias is not None and (dbias.shape[-1] == 1 or 0 in x.shape):
+    if dbias and (dbias.shape[-1] == 1 or 0 in x.shape):
         plan.call(torch.Tensor.zero_, dbias)
-        dbias = None
+        wanted = None
     if 0 not in x.shape:
-        passes.backward(plan, problem, dx, dbias)
-    return plan
+        module.backward(plan, problem, dx, wanted)
+    return dx, dbias

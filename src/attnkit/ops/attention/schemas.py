@@ -1,0 +1,47 @@
+"""The operators' schemas, made from `Inputs` and `Options`.
+
+A stored program passes its arguments by position, so those of the first release keep their places. Later tensors follow
+them, in the order of `Inputs`. Later options go by keyword.
+"""
+
+import typing
+from collections.abc import Sequence
+
+import torch
+
+from attnkit.problem import Inputs, Options
+
+FIRST_TENSORS = (
+    "q k v bias sinks mask alibi_slopes q_offset key_start key_end cu_seqlens_q cu_seqlens_k rng_state q_descale "
+    "k_descale v_descale block_map by_query by_key run_count run_offset column_count column_index block_table "
+    "cache_batch_idx"
+).split()
+FIRST_OPTIONS = (
+    "layout scale left right q_offset max_seqlen_q max_seqlen_k softcap dropout_p fill_masked deterministic out_dtype "
+    "tf32 check backend block_q block_k fp8 appended num_splits"
+).split()
+TYPES = {str: "str", float: "float", int: "SymInt", bool: "bool", torch.dtype: "ScalarType"}
+
+
+def schema(
+    name: str, tensors: Sequence[str] = (), settings: Sequence[str] = (), *, results: int, written: Sequence[str] = ()
+) -> str:
+    """`tensors` and `settings` are the operator's own."""
+
+    def tensor(name: str) -> str:
+        mark = f"({name}!)" if name in written else ""
+        return f"Tensor{mark}? {name}=None" if name not in ("q", "k", "v") else f"Tensor{mark} {name}"
+
+    def option(name: str, suffix: str) -> str:
+        kind, *optional = typing.get_args(Options.__annotations__[name]) or [Options.__annotations__[name]]
+        return f"{TYPES[kind]}{'?' * len(optional)} {name}{suffix}={Options._field_defaults[name]!r}"
+
+    later = [option(x, "") for x in Options._fields if x not in FIRST_OPTIONS]
+    arguments = [
+        *map(tensor, (*FIRST_TENSORS, *tensors)),
+        *(option(x, "_") for x in FIRST_OPTIONS),
+        *settings,
+        *(tensor(x) for x in Inputs._fields if x not in FIRST_TENSORS),
+        *(["*", *later] if later else []),
+    ]
+    return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"

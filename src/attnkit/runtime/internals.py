@@ -1,0 +1,105 @@
+"""Every private call into PyTorch. Those that only save time fall back on the public function that they shortcut."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_C: Any = torch._C
+
+
+def _quick(path: str, public: Callable[..., Any]) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), _C)
+    except AttributeError:
+        return public
+
+
+empty_cuda: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = _quick(
+    "_dynamo.guards._empty_strided_cuda",  # As torch.compile's own code allocates, in a third of the time.
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+current_device: Callable[[], int] = _quick("_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = _quick(
+    "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+is_capturing: Callable[[], bool] = _quick("_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
+mark_written: Callable[[Sequence[Tensor]], None] = _quick("_increment_version", torch.autograd.graph.increment_version)
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+outside_dynamo = torch._disable_dynamo
+"""`torch.compiler.disable`, without importing the compiler until the function is first called."""
+
+
+def environment_flag(name: str) -> Callable[[], bool]:
+    """Tells whether a variable is 1. `os.environ` takes a microsecond to say that one is not set."""
+    raw, key, one = getattr(os.environ, "_data", os.environ), os.environ.encodekey(name), os.environ.encodevalue("1")
+    return (lambda: os.environ.get(name) == "1") if raw is os.environ else lambda: raw.get(key) == one
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or forward-mode AD wants to see the operators that run now."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+        or (_C._is_torch_function_mode_enabled() and _has_function_mode())
+    )
+
+
+def _has_function_mode() -> bool:
+    """`torch.set_default_device` installs one too, which only looks at factory functions."""
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def has_tangent(x: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+KernelFunction = _SingleLevelFunction
+"""An `autograd.Function` that stands where a built-in operator's autograd kernel does, so that each of `torch.func`'s
+transforms passes through it on its own. Its `apply` also skips a Python wrapper."""
+
+in_autograd_kernel = enable_single_level_autograd_function
+
+
+def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any], modes: Any) -> Any:
+    """Hands a call on from its autograd kernel. `modes`, from `grad_modes`, are for the transforms further out."""
+    with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]), _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments, **keywords)
+
+
+def grad_modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def teach_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Importing PyTorch's counter takes a while and loads Triton, so this waits until the program has done that.
+
+    A counter copies the formulas when it is made, so those that are counting now are told as well.
+    """
+    if module := sys.modules.get("torch.utils.flop_counter"):
+        counters = [
+            mode.counter for mode in _get_current_dispatch_mode_stack() if type(mode) is module._FlopCounterMode
+        ]
+        for registry in (module.flop_registry, *(counter.flop_registry for counter in counters)):
+            for operator, formula in formulas.items():
+                formula._get_raw = True  # type: ignore[attr-defined]
+                registry.setdefault(operator, formula)
