@@ -5,6 +5,7 @@ import pathlib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 import attnkit
 
@@ -44,3 +45,10 @@ def test_the_command_loads(distribution):
 def test_an_optional_library_comes_only_with_an_extra(distribution, library):
     markers = {line.partition(";")[2].strip() for line in distribution.requires if line.startswith(library)}
     assert markers == {f"extra == '{library}'", "extra == 'dev'"}
+
+
+def test_installing_leaves_pytorchs_own_triton_alone(distribution):
+    requirements = [Requirement(line) for line in distribution.requires if "triton" in line.lower()]
+    for extra in ("", "transformers", "diffusers"):
+        linux = {"extra": extra, "sys_platform": "linux"}
+        assert not [x for x in requirements if x.marker is None or x.marker.evaluate(linux)]
