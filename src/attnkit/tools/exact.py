@@ -1,5 +1,6 @@
 """The fp64 reference, a block of rows at a time, so that long sequences fit in memory."""
 
+import functools
 from itertools import product
 from typing import Any
 
@@ -10,6 +11,18 @@ from attnkit import reference
 
 # Scores in one block. The reference keeps about ten fp64 tensors of this size alive for its backward.
 BLOCK_SCORES = {"cpu": 2**21, "cuda": 2**25}
+
+
+@functools.cache
+def start_autograd(device: torch.device) -> None:
+    """Call before a backward that may begin with a matrix product.
+
+    Autograd has a thread for each GPU, which gets its CUDA context from the first kernel that it launches.
+    cuBLAS expects to find one, so let the first be an elementwise kernel.
+    """
+    with torch.enable_grad():
+        x = torch.ones(1, device=device, requires_grad=True)
+        torch.autograd.grad(x.sin(), x, torch.ones_like(x))
 
 
 def exact_attention(
@@ -26,6 +39,8 @@ def exact_attention(
 
     q is (B, Sq, H, D); `bias` and `mask` have four axes. The other options must not vary over the batch.
     """
+    if dout is not None:
+        start_autograd(q.device)
     given = {"q": q, "k": k, "v": v, "bias": bias}
     wide = {name: x.detach().double().requires_grad_(dout is not None) for name, x in given.items() if x is not None}
     batch, queries, heads, _ = q.shape

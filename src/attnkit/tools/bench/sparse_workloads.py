@@ -11,7 +11,7 @@ import attnkit
 from attnkit import sparse
 from attnkit.nn import SparseLinearAttention
 from attnkit.tools.bench.workloads import ALL, LAST, Attention, Draw, Expected, Forward, Inputs
-from attnkit.tools.exact import exact_attention
+from attnkit.tools.exact import exact_attention, start_autograd
 
 
 def _by_score(block_map: Tensor, blocks: tuple[int, int], length: int, rows: slice) -> Tensor:
@@ -121,6 +121,7 @@ class SparseLinear(_Blocks):
         features_q, features_k = q.softmax(-1), k.softmax(-1)
         linear = features_q @ (features_k.mT @ v) / (1e-5 + features_q @ features_k.sum(1)[..., None])
         out = linear @ inputs["weight"].detach().double().T + inputs["shift"].detach()
+        start_autograd(out.device)
         found = torch.autograd.grad(out, leaves, inputs["dout"][:, :, -1].double())
         linear_branch = dict(zip(("out", "dq", "dk", "dv"), (out.detach(), *found), strict=True))
         return {
