@@ -1,5 +1,6 @@
 """demo, info, accuracy, and what `run` hands on."""
 
+import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import attnkit
-from attnkit.tools import accuracy, cli, demo
+from attnkit.tools import accuracy, cli, demo, system_info
 
 CPU = torch.device("cpu")
 
@@ -95,6 +96,8 @@ def test_accuracy_takes_prefixes_of_a_file_through_the_chosen_back_end(tmp_path)
         ({"metadata": {"layout": "sbhd"}}, [], "layout 'sbhd'"),
         ({"metadata": {"causal": "yes"}}, [], "causal as 'yes'"),
         ({"metadata": {"scale": "big"}}, [], "scale 'big'"),
+        ({"metadata": {"scale": "nan"}}, [], "scale 'nan'"),
+        ({"metadata": {"scale": "1e300"}}, [], "scale '1e300'"),
         ({}, ["--file", __file__], "as safetensors"),
         ({}, ["--lengths", "41"], "holds 40 tokens"),
         ({}, ["--lengths", "8,0"], "positive integers"),
@@ -123,3 +126,56 @@ def test_run_tells_a_missing_script_from_the_programs_own_error(monkeypatch, tmp
     program = SimpleNamespace(run_program=lambda *args, module: (lambda: int("x"))())
     monkeypatch.setitem(sys.modules, "attnkit.tools.run", program)
     assert isinstance(command("run", "train.py").exception, ValueError)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["accuracy", "--lengths", "99999999999"],
+        ["accuracy", "--lengths", "64," + "9" * 5000],
+        ["accuracy", "--lengths", "-1"],
+        ["accuracy", "--lengths", "1000000", "--head-size", "512"],
+        ["accuracy", "--head-size", "99999999999999999999"],
+        ["accuracy", "--head-size", "0.5"],
+        ["accuracy", "--file", "x" * 5000],
+        ["bench", "cpu", "--jobs", "99999999999"],
+        ["bench", "cpu", "--jobs", "-1"],
+        ["bench", "cpu", "--time-scale", "1e5"],
+        ["bench", "cpu", "--timeout", "1e999"],
+        ["bench", "cpu", "--timeout", "soon"],
+        ["bench", "cpu", "--output", "x" * 5000],
+        ["bench", "--load", "two\nlines.json"],
+    ],
+    ids=lambda args: " ".join(args)[:50],
+)
+def test_an_absurd_value_gets_one_line(monkeypatch, tmp_path, args):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(system_info, "memory_bytes", lambda device: 2**34)
+    run = command(*args)
+    assert run.exit_code == 2 and run.output.startswith("attnkit: ") and run.output.count("\n") == 1, run.output
+    assert not list(tmp_path.iterdir())
+
+
+def python(program):
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+
+def test_the_command_needs_no_triton():
+    run = python(
+        "import sys; sys.modules['triton'] = None; from attnkit.tools.cli import app; app(['bench', '--list'])"
+    )
+    assert run.returncode == 0 and "forward" in run.stdout, run.stderr
+
+
+def test_tritons_version_is_found_under_any_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0+rocm"))
+    assert system_info.libraries()["triton"] == "3.6.0+rocm"
+
+
+@pytest.mark.gpu
+def test_the_first_backward_of_a_process_finds_a_cuda_context():
+    run = python(
+        "import torch; from attnkit.tools.exact import exact_attention;"
+        "exact_attention(*torch.randn(4, 1, 64, 1, 16, device='cuda'))"
+    )
+    assert run.returncode == 0 and "cuBLAS" not in run.stderr, run.stderr

@@ -1,7 +1,7 @@
 """`attnkit accuracy`: errors against fp64, beside PyTorch's and beside the least that the dtype allows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnkit
+from attnkit.tools import system_info
 from attnkit.tools.bench.entrants import backend_name
 from attnkit.tools.exact import exact_attention
 from attnkit.tools.tables import show, show_table
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 NAMES = ("out", "dq", "dk", "dv")
+BYTES_AN_ELEMENT = 128  # of q: the inputs, three sets of results, and the fp64 result with its differences
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,15 @@ class Errors:
         return self.ours[0] / self.theirs[0]
 
 
+def check_memory(shape: Sequence[int], device: torch.device) -> None:
+    """Refuse a q that cannot fit, since a system that overcommits memory would kill the process instead."""
+    needed, there = BYTES_AN_ELEMENT * math.prod(shape), system_info.memory_bytes(device)
+    if there and needed > there:
+        raise ValueError(
+            f"a length of {shape[1]} needs about {needed / 2**30:.1f} GiB, and {device} has {there / 2**30:.1f}"
+        )
+
+
 def random_sample(distribution: str, shape: tuple[int, int, int, int], causal: bool) -> Sample:
     """Either "normal", or "random-norm": rows that point anywhere, with a signed norm drawn from N(0.1, 10^2).
 
@@ -101,6 +112,8 @@ def load_sample(path: Path, causal: bool | None = None) -> Sample:
         scale = float(metadata["scale"]) if "scale" in metadata else None
     except ValueError:
         raise ValueError(f"{path} gives the scale {metadata['scale']!r}; expected a number") from None
+    if scale is not None and not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{path} gives the scale {metadata['scale']!r}; expected a number that is finite in fp32")
 
     shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
     for name, x in zip("qkv", (q, k, v), strict=True):

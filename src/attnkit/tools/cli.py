@@ -1,15 +1,17 @@
 """The `attnkit` command: its arguments and their checks. The work is in the modules beside this one."""
 
 import math
+import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from attnkit.backends import dispatch
 from attnkit.tools import accuracy as errors
@@ -18,10 +20,22 @@ from attnkit.tools import system_info
 from attnkit.tools.bench.command import run_suites
 from attnkit.tools.bench.report import Report, show_suite
 from attnkit.tools.bench.suites import SUITES, select
-from attnkit.tools.files import check_writable
+from attnkit.tools.files import check_writable, unused
 from attnkit.tools.tables import show, show_table
 
+RESULTS = Path("attnkit-bench.json")
+LONGEST = 2**20  # tokens in `accuracy`, whose fp64 reference takes time in the square of the length
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A value that Typer refuses is reported as those that we refuse are."""
+        with _usage_errors(typer.BadParameter):
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Fused attention kernels for PyTorch.",
     no_args_is_help=True,
     add_completion=False,
@@ -46,11 +60,14 @@ class Device(StrEnum):
 
 
 @contextmanager
-def _usage_errors() -> Iterator[None]:
+def _usage_errors(*kinds: type[Exception]) -> Iterator[None]:
+    """Ends with one line and status 2. By default, for a bad value, a bad path or a size that does not fit."""
+    kinds = kinds or (ValueError, OSError, MemoryError, torch.OutOfMemoryError)
     try:
         yield
-    except ValueError as error:
-        typer.echo(f"attnkit: {error}", err=True)
+    except kinds as error:
+        message = error.format_message() if isinstance(error, typer.BadParameter) else str(error)
+        typer.echo(f"attnkit: {' '.join(message.splitlines()) or type(error).__name__}", err=True)
         raise typer.Exit(2) from error
 
 
@@ -85,25 +102,30 @@ def accuracy(
 ) -> None:
     """Measure the error against fp64 of the output and each gradient, beside PyTorch's."""
     with _usage_errors():
-        sizes = None if lengths is None else _positive_integers("--lengths", lengths)
+        sizes = None if lengths is None else _lengths(lengths)
         where = _device_for(backend, device)
         if file is None:
             distribution = inputs or Distribution.RANDOM_NORM
             shapes = [(2, length, 2, head_size or 64) for length in sizes or (768, 1536, 3072)]
-            samples = [errors.random_sample(distribution, shape, bool(causal)) for shape in shapes]
+            errors.check_memory(max(shapes), where)
+            samples = (errors.random_sample(distribution, shape, bool(causal)) for shape in shapes)
             source, precision = f"{distribution} inputs", errors.DTYPES[dtype or Dtype.BF16]
         elif inputs or head_size:
             raise ValueError("--inputs and --head-size describe random inputs, and cannot go with --file")
         else:
             whole = errors.load_sample(file, causal)
-            samples = [whole.prefix(n) for n in sizes or sorted({math.ceil(whole.length / n) for n in (4, 2, 1)})]
+            sizes = sizes or sorted({math.ceil(whole.length / n) for n in (4, 2, 1)})
+            errors.check_memory(whole.prefix(max(sizes)).q.shape, where)
+            samples = (whole.prefix(n) for n in sizes)
             source, precision = str(file), errors.DTYPES[dtype] if dtype else whole.q.dtype
-        rows = [row for sample in samples for row in errors.measure(sample, where, precision, backend)]
+        rows = []
+        for sample in samples:  # one at a time in memory
+            rows += errors.measure(sample, where, precision, backend)
 
-    batch, _, heads, size = samples[0].q.shape
-    shape = f"batch {batch}, {heads} heads over {samples[0].k.shape[2]}, D {size}"
+    batch, _, heads, size = sample.q.shape
+    shape = f"batch {batch}, {heads} heads over {sample.k.shape[2]}, D {size}"
     show(system_info.headline(system_info.hardware(), system_info.libraries()))
-    show(f"{source}: {shape}, {'causal' if samples[0].causal else 'full'}, {precision}, on {where}", "bold")
+    show(f"{source}: {shape}, {'causal' if sample.causal else 'full'}, {precision}, on {where}", "bold")
     errors.show_errors(rows)
     if not all(math.isfinite(row.ours[0]) for row in rows):
         raise typer.Exit(1)
@@ -119,10 +141,12 @@ def bench(
     case: Annotated[
         list[str] | None, Option(help="Only cases whose name has all these words: 'D128 causal 4k'. Repeatable.")
     ] = None,
-    jobs: Annotated[int, Option(min=0, help="First compile every kernel, in this many processes.")] = 0,
+    jobs: Annotated[int, Option(min=0, max=1024, help="First compile every kernel, in this many processes.")] = 0,
     time_scale: Annotated[float, Option(help="Multiplies the time spent timing.")] = 1.0,
     timeout: Annotated[float, Option(help="Seconds after which an entrant counts as hung.")] = 120.0,
-    output: Annotated[Path, Option(help="The JSON file to write.")] = Path("attnkit-bench.json"),
+    output: Annotated[
+        Path | None, Option(help="The JSON file to write.", show_default=f"{RESULTS}, numbered if that exists")
+    ] = None,
     plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf.", show_default="the JSON's name, as .png")] = None,
     load: Annotated[Path | None, Option(help="Measure nothing: print and plot this saved run.")] = None,
     list_cases: Annotated[bool, Option("--list", help="Measure nothing: list the cases and their entrants.")] = False,
@@ -137,30 +161,33 @@ def bench(
             rows = [[s.name, c.label, ",".join(x.name for x in c.entrants)] for s in chosen for c in s.cases]
             show_table(["suite", "case", "entrants"], rows, labels=3)
             return
-        for option, value in (("--time-scale", time_scale), ("--timeout", timeout)):
-            if not 0 < value <= 1e6:
-                raise ValueError(f"{option} must be above 0 and at most 1e6, got {value}")
+        for option, value, most in (("--time-scale", time_scale, 1e3), ("--timeout", timeout, 1e6)):
+            if not 0 < value <= most:
+                raise ValueError(f"{option} must be above 0 and at most {most:g}, got {value}")
         saved = Report.load(load) if load else None
         if not load:
             chosen = select(suites or [], names, case or [])
-            check_writable(output)
-        plot = plot or (load or output).with_suffix(".png")
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot must end in .png, .svg or .pdf, got {plot}")
-        if plot.resolve() == (load or output).resolve():
-            raise ValueError(f"the plot would overwrite the results in {plot}")
-        check_writable(plot)
-
-    report = saved or run_suites(chosen, output, jobs=jobs, time_scale=time_scale, timeout=timeout)
-    if saved:
-        show(saved.headline)
-        for suite in saved.suites:
-            show_suite(suite)
+            check_writable(output or RESULTS)
+        results = load or output or RESULTS
+        picture = plot or results.with_suffix(".png")
+        if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot must end in .png, .svg or .pdf, got {picture}")
+        if picture.resolve() == results.resolve():
+            raise ValueError(f"the plot would overwrite the results in {picture}")
+        check_writable(picture)
 
     from attnkit.tools.bench.plot import save_plot
 
-    save_plot(report, plot)
-    show(f"\nWrote {plot}." if saved else f"\nWrote {output} and {plot}.")
+    # Only a file that the user named is ever replaced.
+    with _usage_errors(OSError), nullcontext(results) if load or output else unused(results, ".png") as results:
+        report = saved or run_suites(chosen, results, jobs=jobs, time_scale=time_scale, timeout=timeout)
+        if saved:
+            show(saved.headline)
+            for suite in saved.suites:
+                show_suite(suite)
+        with nullcontext(plot) if plot else unused(results.with_suffix(".png")) as picture:
+            save_plot(report, picture)
+    show(f"\nWrote {picture}." if saved else f"\nWrote {results} and {picture}.")
     if report.faults:
         show(f"attnkit was wrong or failed in {len(report.faults)} of its results.", "red")
         raise typer.Exit(1)
@@ -179,10 +206,11 @@ def run(
     run_program(target, args or [], module=module)
 
 
-def _positive_integers(option: str, text: str) -> list[int]:
+def _lengths(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise ValueError(f"{option} takes positive integers with commas between them, got {text!r}")
+    if not all(word.isdecimal() and 0 < float(word) <= LONGEST for word in words):
+        given = reprlib.repr(text)
+        raise ValueError(f"--lengths takes positive integers up to {LONGEST} with commas between them, got {given}")
     return [int(word) for word in words]
 
 

@@ -1,5 +1,6 @@
 """What this machine has: recorded with every measurement, and shown by `attnkit info`."""
 
+import os
 import platform
 from importlib import metadata
 
@@ -10,6 +11,13 @@ import attnkit
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    """All that the device has, where the system tells."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
 
 
 def hardware() -> dict[str, str]:
@@ -31,7 +39,7 @@ def libraries() -> dict[str, str]:
         "attnkit": attnkit.__version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
-        "triton": _installed("triton"),
+        "triton": _triton(),
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
         "cudnn": torch.backends.cudnn.version(),
@@ -43,6 +51,15 @@ def libraries() -> dict[str, str]:
 def headline(hardware: dict[str, str], libraries: dict[str, str]) -> str:
     processor = hardware.get("gpu") or f"CPU ({hardware['cpu']}), threads {hardware['threads']}"
     return f"{processor}; " + ", ".join(f"{name} {version}" for name, version in libraries.items())
+
+
+def _triton() -> str | None:
+    """From the module, since each build of PyTorch brings it under a name of its own."""
+    try:
+        import triton
+    except ImportError:
+        return None
+    return triton.__version__
 
 
 def _installed(distribution: str) -> str | None:

@@ -24,7 +24,7 @@ def run_suites(suites: Sequence[Suite], output: Path, *, jobs: int, time_scale: 
         if jobs and (tasks := len(compile_tasks(suites))):
             start = perf_counter()
             with _progress("compiling", tasks) as advance:
-                runner.compile_ahead(suites, jobs, advance)
+                runner.compile_ahead(suites, min(jobs, tasks), advance)
             show(f"Compiled {tasks} variants in {perf_counter() - start:.0f} s.")
         for number, suite in enumerate(suites):
             with _progress(suite.name, len(suite.cases)) as advance:

@@ -3,15 +3,17 @@
 import io
 from pathlib import Path
 
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from attnkit.tools.bench.cases import MICROSECONDS
 from attnkit.tools.bench.report import Report, SuiteReport
 from attnkit.tools.files import write_whole
 
 
+@rc_context({"text.parse_math": False})  # a dollar in a saved name starts no formula
 def save_plot(report: Report, path: Path) -> None:
     """The format is that of the suffix: .png, .svg or .pdf."""
     figure = Figure(figsize=(13, 0.3 + 4 * len(report.suites)), layout="constrained")
@@ -38,12 +40,14 @@ def _panel(axes: Axes, suite: SuiteReport, colours: dict[str, tuple[float, float
                 place = axes.get_xaxis_transform()
                 axes.text(x, 0.02, f"{name}: {result.status}", transform=place, rotation=90, ha="center", fontsize=6)
             else:
-                bars[name] = axes.bar(x, value, width, color=colours[name])
+                bars[name] = axes.bar(x, float(value), width, color=colours[name])
     axes.set_xticks(range(len(cases)), list(cases), rotation=25, ha="right", fontsize="x-small")
     axes.set_xlim(-0.5, len(cases) - 0.5)
     axes.set_ylabel(f"{suite.unit} ({'higher' if suite.unit.endswith('/s') else 'lower'} is better)")
     if suite.unit == MICROSECONDS and bars:
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are formulas
+        axes.yaxis.set_minor_formatter(LogFormatter())
     axes.set_title(suite.title, loc="left")
     axes.set_axisbelow(True)
     axes.grid(axis="y", alpha=0.3)

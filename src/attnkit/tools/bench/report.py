@@ -1,12 +1,13 @@
 """Results as JSON and as tables."""
 
 import json
+import reprlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from attnkit.tools import system_info
+from attnkit.tools import records, system_info
 from attnkit.tools.bench.cases import MICROSECONDS, Result
 from attnkit.tools.bench.goals import Finding
 from attnkit.tools.files import write_json
@@ -71,20 +72,29 @@ class Report:
     def load(cls, path: Path) -> "Report":
         try:
             saved = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ValueError(f"cannot read {path} as JSON: {error}") from error
-        if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        if not isinstance(saved, dict) or saved.pop("format", None) != FORMAT:
             raise ValueError(f"{path} was not written by attnkit bench")
-        if saved.get("version") != VERSION:
-            raise ValueError(f"{path} has format version {saved.get('version')}, and this attnkit reads {VERSION}")
+        if (version := saved.pop("version", None)) != VERSION:
+            raise ValueError(f"{path} has format version {reprlib.repr(version)}, and this attnkit reads {VERSION}")
         try:
-            for suite in saved["suites"]:
-                suite["results"] = [Result(**result) for result in suite["results"]]
-                suite["summary"] = [Finding(**finding) for finding in suite["summary"]]
-            suites = [SuiteReport(**suite) for suite in saved["suites"]]
-            return cls(saved["created"], saved["hardware"], saved["libraries"], suites)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from error
+            report: Report = records.parse(cls, saved, "run")
+            report._check()
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+        return report
+
+    def _check(self) -> None:
+        """What the fields' types cannot say."""
+        if not self.hardware.get("gpu") and not self.hardware.keys() >= {"cpu", "threads"}:
+            raise ValueError("run.hardware names no processor")
+        for number, suite in enumerate(self.suites):
+            if not suite.results:
+                raise ValueError(f"run.suites[{number}] has no results")
+            for place, result in enumerate(suite.results):
+                if any(isinstance(x, int | float) and x < 0 for x in vars(result).values()):
+                    raise ValueError(f"run.suites[{number}].results[{place}] has a negative figure")
 
 
 def show_suite(suite: SuiteReport) -> None:
