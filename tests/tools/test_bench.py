@@ -149,6 +149,14 @@ def test_selection_by_entrant_and_whole_words():
     assert forward.cases[0].entrants == (entrants.CUDNN,)
 
 
+def test_all_leaves_out_what_this_gpu_cannot_run(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert SUITES.keys() - {suite.name for suite in select(["all"])} == {"contention"}
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        select(["contention"])
+
+
 def test_compiling_ahead_is_by_variant_or_by_shape():
     tasks = compile_tasks(select(["forward"], ["attnkit", "flex", "fa2"], any_machine=True))
     sizes = sorted((task[0].entrants[0].name, len(task)) for task in tasks)
@@ -216,3 +224,17 @@ def test_a_failed_write_keeps_the_old_file(monkeypatch, tmp_path):
     with pytest.raises(OSError, match="no space"):
         files.write_json(tmp_path / "run.json", {})
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_ceiling_can_be_for_one_entrant_in_some_cases():
+    cases = [measured(Triangle(n), "seconds", attnkit=seconds, a=9.0) for n, seconds in ((8, 0.002), (16, 0.5))]
+    finding = Ceiling("x", "seconds", 2.2, "attnkit", "N8 fwd", scale=1000).judge(cases)
+    assert (finding.worst, finding.of, finding.met) == (2, 1, True)
+    assert Ceiling("x", "seconds", 1, "absent").judge(cases) is None
+
+
+def test_the_best_peer_is_found_case_by_case():
+    cases = [measured(SMALL, "rate", attnkit=8.0, a=1.0, b=2.0), measured(Triangle(8), "rate", attnkit=9.0, c=1.0)]
+    cases = [(case.among([entrants.ATTNKIT, *case.entrants[1:]]), results) for case, results in cases]
+    finding = Ratio("x", ()).judge(cases)
+    assert (finding.value, finding.worst) == (pytest.approx(6), 4)

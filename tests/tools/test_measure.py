@@ -33,18 +33,27 @@ def shrunk(workload):
     if isinstance(workload, BlockSparse | SparseLinear | TopK):
         return replace(workload, length=400, heads=2, head_size=32, kept=0.5)
     sizes = {"batch": 2, "length": 96, "heads": max(8, workload.group * 2), "head_size": 32}
-    sizes |= {"packed": (17, 96) if workload.packed else (), "queries": workload.queries and min(workload.queries, 120)}
+    sizes |= {
+        "packed": (17, 96, 17) if workload.packed else (),
+        "queries": workload.queries and min(workload.queries, 120),
+    }
+    sizes["value_size"] = workload.value_size and 16
     if isinstance(workload, Decode):
         sizes["shortest"] = workload.shortest and 5
     return replace(workload, **sizes, window=workload.window and 20, ahead=workload.ahead and 9)
 
 
+def aligned_at_the_end(workload):
+    """SDPA would align such a band at the start."""
+    return getattr(workload, "queries", None) and (workload.causal or workload.window)
+
+
 def small_cases():
     cases = {}
     for suite in SUITES.values():
-        for case in suite.cases:
+        for case in suite.cases if suite.kind != "wall time" else ():
             runnable = [x for x in case.entrants if x.name in ("attnkit", "plain", "eager", "copy", "negate")]
-            if type(case.workload) in (Attention, Triangle) and not getattr(case.workload, "queries", None):
+            if type(case.workload) in (Attention, Triangle) and not aligned_at_the_end(case.workload):
                 runnable.append(entrants.SDPA)
             small = Case(shrunk(case.workload), case.phase, tuple(runnable), case.plain and shrunk(case.plain))
             cases[small.label] = small
@@ -160,6 +169,9 @@ def test_work_is_counted_by_the_usual_convention():
     assert full.work("forward") == pytest.approx(4 * 4 * 16 * 4096**2 * 128 / 1e12)
     assert full.work("backward") == pytest.approx(2.5 * full.work("forward"))
     assert replace(full, causal=True).work("both") == pytest.approx(3.5 / 2 * full.work("forward"))
+    narrower = replace(full, head_size=192, value_size=128)
+    assert narrower.work("forward") == pytest.approx(2 * (192 + 128) * 4 * 16 * 4096**2 / 1e12)
+    assert narrower.work("backward") == pytest.approx(2 * (3 * 192 + 2 * 128) * 4 * 16 * 4096**2 / 1e12)
     visible = torch.ones(4096, 4096).tril().triu(-1024).mean().item()
     windowed = replace(full, causal=True, window=1024)
     assert windowed.work("forward") == pytest.approx(visible * full.work("forward"), rel=2e-3)

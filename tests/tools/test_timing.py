@@ -63,6 +63,20 @@ def test_copies_take_turns_inside_an_untimed_context(clock):
     assert "".join(clock.log) == "(xyx)" + "(y)(x)" * 3
 
 
+def test_a_disturbance_is_held_for_half_the_samples_and_entering_it_is_not_timed(clock):
+    clock.factor = 1
+
+    @contextmanager
+    def disturbance():
+        clock.now, clock.factor = clock.now + 5, 3
+        yield
+        clock.factor = 1
+
+    calls = {"slowed": clock.call("a", lambda: 0.001 * clock.factor), "steady": clock.call("b", 0.002)}
+    pairs, errors = timing.race_disturbed(calls, disturbance, device="cpu")
+    assert pairs == {"slowed": pytest.approx((0.001, 0.003)), "steady": pytest.approx((0.002, 0.002))} and not errors
+
+
 @pytest.mark.gpu
 def test_a_short_backward_is_replayed_without_the_hosts_time():
     with timing.side_stream():

@@ -13,7 +13,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -58,7 +58,7 @@ def race(
     If any call takes less than `graph_below` seconds, all are timed by CUDA graph replay, and eagerly beside it.
     """
     device = torch.device(device)
-    copies = {name: [call] if callable(call) else list(call) for name, call in calls.items()}
+    copies = _copies(calls)
     with side_stream(device):
         eager = {name: _eager(each, (contexts or {}).get(name, nullcontext), device) for name, each in copies.items()}
         if device.type != "cuda" or all(runner.step_seconds >= graph_below for runner in eager.values()):
@@ -66,20 +66,44 @@ def race(
 
         # An idle GPU at the start of each sample keeps the host from getting ahead behind a rival's kernels.
         with_host = _medians(eager, device, budget / 4, start_idle=True)
-        torch.cuda.empty_cache()  # a capture cannot free cached memory to make room for its own
-        graphs, errors = {}, {}
-        for name, runner in eager.items():
-            try:
-                graphs[name] = _replayed(runner, len(copies[name]), device)
-            except Exception as error:
-                errors[name] = f"{type(error).__name__}: {error}"
-        replayed = _medians(graphs, device, budget * 3 / 4)
-        graphs.clear()
-        torch.cuda.empty_cache()  # a dead graph's memory pool is not reused until it is handed back
+        with _graphs(eager, copies, device) as (graphs, errors):
+            replayed = _medians(graphs, device, budget * 3 / 4)
     return {
         name: Timing(replayed[name], seconds) if name in replayed else Timing(seconds, capture_error=errors[name])
         for name, seconds in with_host.items()
     }
+
+
+def race_disturbed(
+    calls: Mapping[str, Call | Sequence[Call]],
+    disturbance: Context,
+    *,
+    device: torch.device | str = "cuda",
+    budget: float = 0.08,
+    contexts: Mapping[str, Context] | None = None,
+) -> tuple[dict[str, tuple[float, float]], dict[str, str]]:
+    """Each call's seconds without and within `disturbance()`, from one race; and why any could not be captured.
+
+    On a GPU the calls are replayed from graphs, and nothing inside the disturbance waits for the device.
+    """
+    device = torch.device(device)
+    copies = _copies(calls)
+    with side_stream(device):
+        eager = {name: _eager(each, (contexts or {}).get(name, nullcontext), device) for name, each in copies.items()}
+        with _graphs(eager, copies, device) as (runners, errors):
+            names = list(runners)
+            runners |= {f"{name}, disturbed": _within(disturbance, runners[name]) for name in names}
+            seconds = _medians(runners, device, budget, start_idle=True)
+    return {name: (seconds[name], seconds[f"{name}, disturbed"]) for name in names}, errors
+
+
+def turns(names: list[str]) -> Iterator[tuple[int, str]]:
+    """Each round's number with each name, in an order that rotates and reverses."""
+    for number in range(ROUNDS):
+        shift = number * len(names) // ROUNDS
+        order = names[shift:] + names[:shift]
+        # Rotation alone would leave each call behind the same rival, in the heat that this rival made.
+        yield from ((number, name) for name in (order[::-1] if number % 2 else order))
 
 
 def copies_past_l2(input_bytes: int, device: torch.device | str = "cuda") -> int:
@@ -126,6 +150,36 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _copies(calls: Mapping[str, Call | Sequence[Call]]) -> dict[str, list[Call]]:
+    return {name: [call] if callable(call) else list(call) for name, call in calls.items()}
+
+
+def _within(outer: Context, runner: _Runner) -> _Runner:
+    @contextmanager
+    def both() -> Iterator[None]:
+        with outer(), runner.context():
+            yield
+
+    return replace(runner, context=both)
+
+
+@contextmanager
+def _graphs(
+    eager: Mapping[str, _Runner], copies: Mapping[str, list[Call]], device: torch.device
+) -> Iterator[tuple[dict[str, _Runner], dict[str, str]]]:
+    """The runners that could be captured, and why the others could not. The CPU's stay eager."""
+    torch.cuda.empty_cache()  # a capture cannot free cached memory to make room for its own
+    graphs, errors = {}, {}
+    for name, runner in eager.items():
+        try:
+            graphs[name] = _replayed(runner, len(copies[name]), device) if device.type == "cuda" else runner
+        except Exception as error:
+            errors[name] = f"{type(error).__name__}: {error}"
+    yield graphs, errors
+    graphs.clear()
+    torch.cuda.empty_cache()  # a dead graph's memory pool is not reused until it is handed back
+
+
 def _eager(copies: list[Call], context: Context, device: torch.device) -> _Runner:
     turns = itertools.cycle(copies)
 
@@ -158,19 +212,14 @@ def _medians(
     runners: Mapping[str, _Runner], device: torch.device, budget: float, start_idle: bool = False
 ) -> dict[str, float]:
     samples: dict[str, list[Callable[[], float]]] = {name: [] for name in runners}
-    names = list(runners)
-    for number in range(ROUNDS if names else 0):
-        shift = number * len(names) // ROUNDS
-        order = names[shift:] + names[:shift]
-        # Rotation alone would leave each call behind the same rival, in the heat that this rival made.
-        for name in order[::-1] if number % 2 else order:
-            runner = runners[name]
-            if number >= max(FEWEST_ROUNDS, budget / runner.step_seconds):
-                continue
-            if start_idle:
-                synchronize(device)
-            with runner.context():
-                samples[name].append(_sample(runner, max(1, round(budget / ROUNDS / runner.step_seconds)), device))
+    for number, name in turns(list(runners)):
+        runner = runners[name]
+        if number >= max(FEWEST_ROUNDS, budget / runner.step_seconds):
+            continue
+        if start_idle:
+            synchronize(device)
+        with runner.context():
+            samples[name].append(_sample(runner, max(1, round(budget / ROUNDS / runner.step_seconds)), device))
     synchronize(device)
     return {name: statistics.median(read() for read in reads) for name, reads in samples.items()}
 

@@ -24,10 +24,12 @@ class Case:
     entrants: tuple[Entrant, ...]
     plain: Workload | None = None  # for the entrant "plain": the tidy workload of like size, raced alongside
     topic: str = ""  # words, beside the label's, by which a goal or `--case` picks its cases
+    model: str = ""  # the network that the shape comes from
 
     @property
     def label(self) -> str:
-        return self.workload.label + {"forward": " fwd", "backward": " bwd", "both": " fwd+bwd"}[self.phase]
+        phase = {"forward": "fwd", "backward": "bwd", "both": "fwd+bwd"}[self.phase]
+        return f"{self.workload.label} {phase} {self.model}".rstrip()
 
     def matches(self, pattern: str) -> bool:
         """Whole words, so that "4k" does not find 64k, nor "fwd" fwd+bwd. The "4k" of "16x4k" counts as a word."""
@@ -47,7 +49,7 @@ class Suite:
     title: str
     cases: tuple[Case, ...]
     goals: tuple["Goal", ...]
-    kind: Literal["speed", "memory", "first call"] = "speed"
+    kind: Literal["speed", "wall time", "slowdown", "memory", "first call"] = "speed"
     device: str = "cuda"
     budget: float = 0.05  # seconds of timing for each entrant in each case
     as_time: bool = False  # shows the time of a call, where the entrants' work differs or the host matters
@@ -55,7 +57,7 @@ class Suite:
     @property
     def unit(self) -> str:
         speed = MICROSECONDS if self.as_time else self.cases[0].workload.unit
-        return {"speed": speed, "memory": "GiB", "first call": "s"}[self.kind]
+        return {"slowdown": "x", "memory": "GiB", "first call": "s"}.get(self.kind, speed)
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Result:
     added_bytes: int | None = None  # the peak less the inputs
     backward_seconds: float | None = None  # of a first call; `seconds` is then the forward's
     new_cache_entries: int | None = None  # made by other lengths after a first call
+    slowdown: float | None = None  # the time while some SMs are held, over `seconds`
 
     @classmethod
     def of(cls, case: Case, entrant: Entrant) -> "Result":

@@ -35,6 +35,7 @@ class Entrant:
     checked: bool = True  # False for a yardstick that computes something else
     # What `--jobs` can do ahead: fill a disk cache once a variant or once a shape, or a cache inside the process.
     compiles: Literal["variant", "shape", "process"] | None = None
+    heads_first: Callable[[Any, Inputs], Forward] | None = None  # `bind` for (B, H, S, D), if that is its own layout
 
 
 def backend_of(forward: Forward) -> str | None:
@@ -72,8 +73,14 @@ def _sdpa(workload: Attention | Triangle, inputs: Inputs) -> Forward:
         q, k, v = (inputs[name].squeeze(0) for name in "qkv")
         return lambda: F.scaled_dot_product_attention(q, k, v, summed).unsqueeze(0)
 
-    _refuse(workload, "packed", "softcap", "alibi", "sinks")
-    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    _refuse(workload, "packed")
+    forward = _sdpa_heads_first(workload, inputs | {name: inputs[name].transpose(1, 2) for name in "qkv"})
+    return lambda: forward().transpose(1, 2)
+
+
+def _sdpa_heads_first(workload: Attention, inputs: Inputs) -> Forward:
+    _refuse(workload, "softcap", "alibi", "sinks")
+    q, k, v = (inputs[name] for name in "qkv")
     mask, causal = inputs.get("bias", inputs.get("mask")), workload.causal
     if workload.window is not None:
         everything = torch.ones(workload.length, workload.length, dtype=torch.bool, device=q.device)
@@ -81,7 +88,7 @@ def _sdpa(workload: Attention | Triangle, inputs: Inputs) -> Forward:
         # Additive, since SDPA would convert a bool mask at every call.
         mask, causal = torch.zeros_like(hidden, dtype=q.dtype).masked_fill(hidden, -torch.inf), False
     p, grouped = workload.dropout_p, workload.group > 1
-    return lambda: F.scaled_dot_product_attention(q, k, v, mask, p, causal, enable_gqa=grouped).transpose(1, 2)
+    return lambda: F.scaled_dot_product_attention(q, k, v, mask, p, causal, enable_gqa=grouped)
 
 
 @contextmanager
@@ -199,9 +206,9 @@ PORTABLE = Entrant("portable", _attnkit, _portable, ours=True, compiles="variant
 DETERMINISTIC = Entrant("deterministic", partial(_attnkit, deterministic=True), ours=True, compiles="variant")
 PLAIN = Entrant("plain", _attnkit, ours=True, plain=True, compiles="variant")
 
-SDPA = Entrant("sdpa", _sdpa)
+SDPA = Entrant("sdpa", _sdpa, heads_first=_sdpa_heads_first)
 CUDNN = Entrant("cudnn", _sdpa, partial(_only, "CUDNN_ATTENTION"), compiles="process")
-FA2 = Entrant("fa2", _fa2, partial(_only, "FLASH_ATTENTION"))
+FA2 = Entrant("fa2", _fa2, partial(_only, "FLASH_ATTENTION"), heads_first=_sdpa_heads_first)
 ATEN = Entrant("aten", _aten)
 EFFICIENT = Entrant("efficient", _sdpa, partial(_only, "EFFICIENT_ATTENTION"))
 FLEX = Entrant("flex", _flex, _compiler_settings, compiles="shape")

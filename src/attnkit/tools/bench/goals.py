@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from attnkit.tools.bench.cases import Case, Phase, Result
 from attnkit.tools.bench.workloads import Triangle
@@ -46,6 +46,8 @@ def _entered(case: Case, *names: str) -> bool:
 class Ratio:
     """One entrant's speed over the fastest of `against` that ran. A target applies to the geometric mean.
 
+    An empty `against` stands for every peer in the case.
+
     With `cost` naming a field of the result, the ratio is of that, and a target is a ceiling for every case.
     """
 
@@ -69,8 +71,9 @@ class Ratio:
                 figures = _figures(results, self.cost or self.speed)
                 if self.speed != "rate":
                     figures = {name: 1 / seconds for name, seconds in figures.items()}
-                rivals = [figures[name] for name in self.against if name in figures]
-                complete &= len(rivals) == len(self.against) or not self.all_rivals
+                against = self.against or [entrant.name for entrant in case.entrants if not entrant.ours]
+                rivals = [figures[name] for name in against if name in figures]
+                complete &= len(rivals) == len(against) or not self.all_rivals
                 if rivals and self.entrant in figures:
                     ratios[case.label] = figures[self.entrant] / (min if self.cost else max)(rivals)
         if not wanted:
@@ -90,6 +93,10 @@ class Ratio:
         return mean >= (self.target or 0) and worst >= (self.floor or 0)
 
 
+def against_fastest(what: str, target: float, floor: float | None = None, **which: Any) -> Ratio:
+    return Ratio(f"{what} / best of cuDNN, FA4", ("cudnn", "fa4"), target, floor=floor, all_rivals=True, **which)
+
+
 def by_phase(topic: str, against: str, target: float, phases: Sequence[Phase]) -> Iterator[Ratio]:
     """A ratio for each phase, so that a fast backward cannot hide a slow forward."""
     for phase in phases:
@@ -104,11 +111,17 @@ class Ceiling:
     what: str
     field: str
     limit: float
+    entrant: str | None = None  # only this one's results
+    topic: str = ""  # the words that a case must have
+    scale: int = 1  # from the field's unit to the limit's
 
     def judge(self, measured: Measured) -> Finding | None:
-        results = [result for _, each in measured for result in each]
-        wanted = sum(len(case.entrants) for case, _ in measured)
-        values = {f"{r.case}, {r.entrant}": getattr(r, self.field) for r in results if r.status == "ok"}
+        chosen = [(case, each) for case, each in measured if case.matches(self.topic)]
+        results = [r for _, each in chosen for r in each if self.entrant in (None, r.entrant) and r.status == "ok"]
+        wanted = sum(self.entrant in (None, x.name) for case, _ in chosen for x in case.entrants)
+        if not wanted:
+            return None
+        values = {f"{r.case}, {r.entrant}": getattr(r, self.field) * self.scale for r in results}
         target = f"<= {self.limit:g}"
         if not values:
             return Finding(self.what, None, None, None, 0, wanted, target)

@@ -21,27 +21,7 @@ GPU_PATIENCE = 15
 def race_case(case: Case, device: torch.device, budget: float, announce: Announce = lambda *_: None) -> list[Result]:
     """Time a case, for about `budget` seconds an entrant."""
     with timing.side_stream(device):
-        try:
-            inputs, expected = _prepare(case, device, rotate=True)
-        except Exception as error:  # an exact result may need one of attnkit's selectors, or more memory than there is
-            timing.synchronize(device)
-            return [Result.of(case, entrant).raised(error) for entrant in case.entrants]
-        results, calls = [], {}
-        for entrant in case.entrants:
-            workload = case.workload_of(entrant)
-            results.append(result := Result.of(case, entrant))
-            with _attempt(entrant, result, device, announce) as finish:
-                forwards = [entrant.bind(workload, each) for each in inputs[workload]]
-                first = inputs[workload][0]
-                record_backend(result, forwards[0])
-                if entrant.checked:
-                    record_check(result, workload, _outputs(forwards[0], first, finish), expected[workload])
-                if result.status == "ok":
-                    pairs = zip(forwards, inputs[workload], strict=True)
-                    ready = [_call(case.phase, forward, each) for forward, each in pairs]
-                    ready[0]()  # what works once may fail when repeated, and must not stop the race
-                    calls[entrant.name] = ready
-
+        results, calls = admit(case, device, announce)
         announce(None, GPU_PATIENCE + 20 * budget * len(calls) if device.type == "cuda" else None)
         contexts = {entrant.name: entrant.context for entrant in case.entrants}
         timings = timing.race(calls, device=device, budget=budget, contexts=contexts)
@@ -55,6 +35,33 @@ def race_case(case: Case, device: torch.device, budget: float, announce: Announc
     return results
 
 
+def admit(
+    case: Case, device: torch.device, announce: Announce, rotate: bool = True
+) -> tuple[list[Result], dict[str, list[timing.Call]]]:
+    """A result for each entrant, as yet untimed; and for each that is right, its call on each set of inputs."""
+    try:
+        inputs, expected = _prepare(case, device, rotate)
+    except Exception as error:  # an exact result may need one of attnkit's selectors, or more memory than there is
+        timing.synchronize(device)
+        return [Result.of(case, entrant).raised(error) for entrant in case.entrants], {}
+    results, calls = [], {}
+    for entrant in case.entrants:
+        workload = case.workload_of(entrant)
+        results.append(result := Result.of(case, entrant))
+        with attempt(entrant, result, device, announce) as finish:
+            forwards = [entrant.bind(workload, each) for each in inputs[workload]]
+            first = inputs[workload][0]
+            record_backend(result, forwards[0])
+            if entrant.checked:
+                record_check(result, workload, _outputs(forwards[0], first, finish), expected[workload])
+            if result.status == "ok":
+                pairs = zip(forwards, inputs[workload], strict=True)
+                ready = [timed_call(case.phase, forward, each) for forward, each in pairs]
+                ready[0]()  # what works once may fail when repeated, and must not stop the race
+                calls[entrant.name] = ready
+    return results, calls
+
+
 def weigh_case(case: Case, device: torch.device, budget: float, announce: Announce) -> list[Result]:
     """The peak GPU memory of one call, with whatever the entrant has to build for it."""
     inputs, expected = _prepare(case, device, rotate=False)
@@ -62,7 +69,7 @@ def weigh_case(case: Case, device: torch.device, budget: float, announce: Announ
     def weigh(entrant: Entrant) -> Result:  # a function, so that nothing of one entrant's outlives its turn
         workload, result = case.workload_of(entrant), Result.of(case, entrant)
         (tensors,) = inputs[workload]
-        with _attempt(entrant, result, device, announce) as finish:
+        with attempt(entrant, result, device, announce) as finish:
             torch.cuda.reset_peak_memory_stats(device)
             before = torch.cuda.memory_allocated(device)
             forward = entrant.bind(workload, tensors)
@@ -80,7 +87,7 @@ def weigh_case(case: Case, device: torch.device, budget: float, announce: Announ
 def warm(case: Case, device: torch.device, announce: Announce) -> None:
     """Run the case's one entrant once, only to compile it. An error is left for the measurement to meet and report."""
     (entrant,) = case.entrants
-    with _attempt(entrant, Result.of(case, entrant), device, announce) as finish:
+    with attempt(entrant, Result.of(case, entrant), device, announce) as finish:
         inputs = case.workload.inputs(Draw(device, gradients=case.phase != "forward"))
         _outputs(entrant.bind(case.workload, inputs), inputs, finish)
         del inputs
@@ -121,9 +128,7 @@ def _prepare(
 
 
 @contextmanager
-def _attempt(
-    entrant: Entrant, result: Result, device: torch.device, announce: Announce
-) -> Iterator[Callable[[], None]]:
+def attempt(entrant: Entrant, result: Result, device: torch.device, announce: Announce) -> Iterator[Callable[[], None]]:
     """Gives a function that waits for the device, under a short deadline: a hang should not cost the whole timeout."""
 
     def finish() -> None:
@@ -148,7 +153,7 @@ def _outputs(forward: Forward, inputs: Inputs, finish: Callable[[], None]) -> di
     return {"out": out.detach()} | found
 
 
-def _call(phase: Phase, forward: Forward, inputs: Inputs) -> timing.Call:
+def timed_call(phase: Phase, forward: Forward, inputs: Inputs) -> timing.Call:
     if phase == "forward":
         return forward
     leaves, dout = [x for x in inputs.values() if x.requires_grad], inputs["dout"]

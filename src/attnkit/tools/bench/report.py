@@ -42,6 +42,8 @@ class SuiteReport:
         """The result's headline figure, in `unit`."""
         if result is None or result.status != "ok":
             return None
+        if result.slowdown is not None:
+            return result.slowdown
         if result.peak_bytes is not None:
             return result.peak_bytes / 2**30
         if result.seconds is not None and result.backward_seconds is not None:
@@ -106,6 +108,8 @@ def show_suite(suite: SuiteReport) -> None:
         rows.append([label, *(_cell(suite, result) for result in row)])
         if suite.unit != MICROSECONDS and any(result and result.eager_seconds for result in row):
             rows.append(["  us, graph/eager", *map(_times, row)])
+        if any(result and result.slowdown for result in row):
+            rows.append(["  us, free/held", *map(_held_times, row)])
     show_table(["case", *suite.entrants], rows)
     for note in _notes(suite):
         show(note)
@@ -130,6 +134,12 @@ def _times(result: Result | None) -> str:
     if result.eager_seconds is None:
         return f"-/{figure(result.seconds * 1e6)}"
     return f"{figure(result.seconds * 1e6)}/{figure(result.eager_seconds * 1e6)}"
+
+
+def _held_times(result: Result | None) -> str:
+    if result is None or result.seconds is None or result.slowdown is None:
+        return ""
+    return f"{figure(result.seconds * 1e6)}/{figure(result.seconds * result.slowdown * 1e6)}"
 
 
 def _notes(suite: SuiteReport) -> list[str]:

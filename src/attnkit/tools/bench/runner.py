@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from time import perf_counter
@@ -12,14 +12,22 @@ from time import perf_counter
 import torch
 
 from attnkit.tools.bench.cases import Case, Result, Suite
+from attnkit.tools.bench.contention import slowdown_case
 from attnkit.tools.bench.entrants import Entrant
 from attnkit.tools.bench.first_call import first_call
 from attnkit.tools.bench.measure import race_case, warm, weigh_case
 from attnkit.tools.bench.report import SuiteReport
+from attnkit.tools.bench.wall_time import ManyLengths, wall_case
 from attnkit.tools.bench.worker import Lost, Worker
 from attnkit.tools.bench.workloads import Workload
 
-MEASURE = {"speed": race_case, "memory": weigh_case, "first call": first_call}
+MEASURE = {
+    "speed": race_case,
+    "wall time": wall_case,
+    "slowdown": slowdown_case,
+    "memory": weigh_case,
+    "first call": first_call,
+}
 
 
 class Casualties:
@@ -108,13 +116,18 @@ class Runner:
     def _measure(self, worker: Worker, suite: Suite, case: Case) -> list[Result]:
         return worker.call(MEASURE[suite.kind], case, torch.device(suite.device), suite.budget * self.time_scale)
 
+    def _worker_for(self, case: Case) -> AbstractContextManager[Worker]:
+        """Only in a new process is every length new."""
+        return Worker(self.worker.timeout) if isinstance(case.workload, ManyLengths) else nullcontext(self.worker)
+
     def _case(self, suite: Suite, case: Case) -> list[Result]:
         """Measure the case again without whichever entrant loses the process, until the rest get through."""
         reasons = {entrant: self._casualties.reason(case, entrant) for entrant in case.entrants}
         results = {entrant.name: _failed(case, entrant, reason) for entrant, reason in reasons.items() if reason}
         while left := [entrant for entrant in case.entrants if entrant.name not in results]:
             try:
-                results |= {result.entrant: result for result in self._measure(self.worker, suite, case.among(left))}
+                with self._worker_for(case) as worker:
+                    results |= {result.entrant: result for result in self._measure(worker, suite, case.among(left))}
             except Lost as lost:
                 culprits = [entrant for entrant in left if entrant.name == lost.during]
                 for entrant in culprits:

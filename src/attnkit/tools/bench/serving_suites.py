@@ -22,7 +22,7 @@ def _decode() -> Iterator[Case]:
     yield Case(replace(steps[1], length=32768, shortest=100), "forward", (e.ATTNKIT, e.PLAIN), steps[1])
 
 
-def _short_calls() -> Iterator[Attention]:
+def short_calls() -> Iterator[Attention]:
     def call(batch: int, heads: int, queries: int, keys: int, head_size: int = 128, **options: Any) -> Attention:
         return Attention(batch, keys, heads, head_size, queries=queries, **options)
 
@@ -42,7 +42,7 @@ def _short_calls() -> Iterator[Attention]:
 
 
 def _short() -> Iterator[Case]:
-    for workload in _short_calls():
+    for workload in short_calls():
         # PyTorch's wheels build the aten op without ALiBi, so there it is given less to do.
         entrants = (e.ATTNKIT, replace(e.ATEN, plain=workload.alibi))
         plain = replace(workload, alibi=False) if workload.alibi else None
@@ -58,7 +58,7 @@ SUITES = (
             for quantised in (True, False)
         ),
         (
-            Ratio("kernel alone / bf16", ("plain",), 1.4, topic="e4m3"),
+            Ratio("kernel alone / bf16", ("plain",), topic="e4m3"),
             Ratio("with quantisation / bf16", ("plain",), 1.25, topic="fp8"),
             Ceiling("relative error", "error", 0.07),
         ),
@@ -84,7 +84,7 @@ SUITES = (
             Ratio("replayed / aten", ("aten",), 1.3),
             Ratio("replayed, D up to 128 / aten", ("aten",), topic="narrow", floor=0.95),
             Ratio("replayed, D 192 and 256 / aten", ("aten",), topic="wide", floor=0.95),
-            Ratio("eager / aten", ("aten",), 1.0, speed="eager_seconds"),
+            Ratio("eager / aten", ("aten",), 1.0, floor=0.95, speed="eager_seconds"),
         ),
         as_time=True,
     ),

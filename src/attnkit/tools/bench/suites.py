@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from attnkit.tools.bench import entrants as e
-from attnkit.tools.bench import serving_suites, sparse_suites
+from attnkit.tools.bench import host_suite, model_suites, serving_suites, sparse_suites
 from attnkit.tools.bench.cases import APART, TOGETHER, Case, Phase, Suite
-from attnkit.tools.bench.goals import Ceiling, Growth, Ratio, by_phase
+from attnkit.tools.bench.goals import Ceiling, Growth, Ratio, against_fastest, by_phase
 from attnkit.tools.bench.workloads import Attention, Softmax, Triangle
 
 
@@ -26,7 +26,9 @@ def _grid(phase: Phase, *extra: e.Entrant) -> Iterator[Case]:
             entrants += [e.PORTABLE, e.FA2]
         if (head_size, causal, length) == (128, True, 4096):  # far behind everywhere, and slow to compile or to run
             entrants += [e.FLEX, e.EFFICIENT]
-        yield Case(standard(length, head_size, causal), phase, tuple(entrants))
+        yield Case(
+            standard(length, head_size, causal), phase, tuple(entrants), topic="narrow" if head_size <= 128 else "wide"
+        )
 
 
 def _untidy() -> Iterator[Case]:
@@ -53,6 +55,8 @@ def _cpu() -> Iterator[Case]:
     for phase in TOGETHER:
         yield Case(dense, phase, (e.ATTNKIT, e.SDPA), topic="dense")
         yield Case(replace(dense, causal=True, window=256), phase, (e.ATTNKIT, e.SDPA), topic="window")
+        for causal in (replace(dense, causal=True), Attention(1, 2048, 4, 64, causal=True, dtype=torch.float32)):
+            yield Case(causal, phase, (e.ATTNKIT, e.SDPA), topic="decoder")
 
 
 def _options() -> Iterator[Case]:
@@ -87,11 +91,6 @@ def _masks() -> Iterator[Case]:
         yield Case(replace(plain, padding_mask=True), phase, (e.ATTNKIT, e.PLAIN, e.CUDNN), plain, "padding")
 
 
-def _against_fastest(what: str, target: float, floor: float, **which: Any) -> Ratio:
-    return Ratio(f"{what} / best of cuDNN, FA4", FASTEST, target, floor=floor, all_rivals=True, **which)
-
-
-FASTEST = ("cudnn", "fa4")
 MASKED_SDPA = ("cudnn", "efficient")  # the back ends that take a mask
 
 # In the order in which `all` runs them.
@@ -102,7 +101,8 @@ _SUITES = (
         tuple(_grid("forward")),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 1.0),
-            _against_fastest("attnkit", 1.0, 0.92),
+            against_fastest("D 64 and 128", 1.1, 1.0, topic="narrow"),
+            against_fastest("D 256", 1.02, topic="wide"),
             Ratio("portable / FA2", ("fa2",), 1.2, "portable"),
         ),
     ),
@@ -112,13 +112,16 @@ _SUITES = (
         tuple(_grid("backward", e.DETERMINISTIC)),
         (
             Ratio("attnkit / cuDNN", ("cudnn",), 0.95),
-            _against_fastest("attnkit", 1.0, 0.92),
+            against_fastest("attnkit", 1.0, 0.92),
+            against_fastest("D 64 and 128", 1.06, 0.97, topic="narrow"),
             Ratio("deterministic / attnkit", ("attnkit",), 0.9, "deterministic"),
             Ratio("portable / FA2", ("fa2",), 1.0, "portable"),
         ),
     ),
     *sparse_suites.SUITES,
     *serving_suites.SUITES,
+    host_suite.SUITE,
+    *model_suites.SUITES,
     Suite(
         "shapes",
         "Ragged lengths, GQA, packed batches and other head sizes, beside the tidy case of like size",
@@ -129,7 +132,8 @@ _SUITES = (
             *by_phase("packed", "plain", 0.9, APART),
             *by_phase("ragged", "plain", 0.9, APART),
             Ratio("packed / FA4", ("fa4",), topic="packed"),
-            *(_against_fastest(f"off the grid, {x}", 0.95, 0.87, topic="off-grid", phase=x) for x in APART),
+            against_fastest("off the grid, forward", 1.1, 1.0, topic="off-grid", phase="forward"),
+            against_fastest("off the grid, backward", 1.06, 0.97, topic="off-grid", phase="backward"),
         ),
     ),
     Suite(
@@ -164,6 +168,8 @@ _SUITES = (
             Ratio("forward / SDPA", MASKED_SDPA, 5.0, phase="forward"),
             Ratio("forward / SDPA's memory-efficient back end", ("efficient",), phase="forward"),
             Ratio("with backward / SDPA", MASKED_SDPA, 3.0, phase="both"),
+            Ceiling("N 1,024, forward, ms", "seconds", 2.2, "attnkit", "N1024 fwd", scale=1000),
+            Ceiling("N 1,024, with backward, ms", "seconds", 10, "attnkit", "N1024 fwd+bwd", scale=1000),
         ),
     ),
     Suite(
@@ -205,6 +211,7 @@ _SUITES = (
         tuple(_cpu()),
         (
             *by_phase("dense", "sdpa", 0.8, TOGETHER),
+            *by_phase("decoder", "sdpa", 0.95, TOGETHER),
             *by_phase("window", "sdpa", 3.0, TOGETHER),
         ),
         device="cpu",
@@ -225,6 +232,12 @@ _SUITES = (
 SUITES = {suite.name: suite for suite in _SUITES}
 
 
+def _lacking(suite: Suite) -> str | None:
+    if suite.device == "cuda" and not torch.cuda.is_available():
+        return "a GPU"
+    return "an NVIDIA GPU" if suite.kind == "slowdown" and torch.version.hip else None
+
+
 def select(
     names: Sequence[str], entrants: Sequence[str] = (), patterns: Sequence[str] = (), any_machine: bool = False
 ) -> list[Suite]:
@@ -233,11 +246,11 @@ def select(
     chosen: dict[str, Suite] = {}
     for name in names or (("forward", "backward") if has_gpu else ("cpu",)):
         if name == "all":
-            chosen |= {suite.name: suite for suite in SUITES.values() if has_gpu or suite.device == "cpu"}
+            chosen |= {suite.name: suite for suite in SUITES.values() if any_machine or not _lacking(suite)}
         elif name not in SUITES:
             raise ValueError(f"there is no suite {name!r}; choose from all, {', '.join(SUITES)}")
-        elif SUITES[name].device == "cuda" and not has_gpu:
-            raise ValueError(f"the suite {name!r} needs a GPU, and PyTorch finds none")
+        elif not any_machine and (lacking := _lacking(SUITES[name])):
+            raise ValueError(f"the suite {name!r} needs {lacking}, and PyTorch finds none")
         else:
             chosen[name] = SUITES[name]
 

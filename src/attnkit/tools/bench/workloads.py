@@ -1,6 +1,7 @@
 """What is computed: each workload makes its inputs, counts its work, and gives a part of its exact result."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -76,9 +77,28 @@ class Draw:
         return x.requires_grad_(self.gradients)
 
 
-def _attention_tflop(scores: float, head_size: int, phase: str) -> float:
-    """Two matrix products forward and five backward, each of 2 * D operations a score."""
-    return {"forward": 2, "backward": 5, "both": 7}[phase] * 2 * head_size * scores / 1e12
+def _attention_tflop(scores: float, head_size: int, value_size: int, phase: str) -> float:
+    """Two matrix products forward and five backward. Each takes two operations for a score and a channel."""
+    over_keys, over_values = {"forward": (1, 1), "backward": (3, 2), "both": (4, 3)}[phase]
+    return 2 * (over_keys * head_size + over_values * value_size) * scores / 1e12
+
+
+def _exact_packed(
+    lengths: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None, terms: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The sequences of each length as one batch, since there may be thousands."""
+    starts = defaultdict(list)
+    for length, end in zip(lengths, accumulate(lengths), strict=True):
+        starts[length].append(end - length)
+    exact: dict[str, Tensor] = {}
+    for length, firsts in starts.items():
+        rows = (torch.tensor(firsts)[:, None] + torch.arange(length)).to(q.device)
+        batch = exact_attention(q[rows], k[rows], v[rows], None if dout is None else dout[rows], **terms)
+        for name, x in batch.items():
+            if name not in exact:
+                exact[name] = x.new_empty(len(q), *x.shape[2:])
+            exact[name][rows] = x
+    return exact
 
 
 def short(length: int) -> str:
@@ -109,6 +129,7 @@ class Attention:
     padding_mask: bool = False  # (B, 1, 1, S), hiding nothing
     dtype: torch.dtype = torch.bfloat16
     heads_first: bool = False  # stored as (B, H, S, D)
+    value_size: int | None = None  # if not `head_size`
 
     @property
     def label(self) -> str:
@@ -119,6 +140,7 @@ class Attention:
     def variant(self) -> str:
         words = {
             f"D{self.head_size}": True,
+            f"Dv{self.value_size}": self.value_size,
             f"q{short(self.queries or 0)}": self.queries,
             "causal" if self.causal else "full": True,
             "packed": self.packed,
@@ -146,19 +168,21 @@ class Attention:
             return (length**2 - too_far_back**2) / 2
 
         total = sum(map(scores, self.packed or [self.length] * self.batch))
-        return _attention_tflop(self.heads * total, self.head_size, phase)
+        return _attention_tflop(self.heads * total, self.head_size, self.value_size or self.head_size, phase)
 
     def inputs(self, draw: Draw) -> Inputs:
-        def tokens(length: int, heads: int) -> Tensor:
+        def tokens(length: int, heads: int, size: int) -> Tensor:
             if self.packed:
-                return draw.normal(sum(self.packed), heads, self.head_size, dtype=self.dtype)
+                return draw.normal(sum(self.packed), heads, size, dtype=self.dtype)
             if self.heads_first:
-                return draw.normal(self.batch, heads, length, self.head_size, dtype=self.dtype).transpose(1, 2)
-            return draw.normal(self.batch, length, heads, self.head_size, dtype=self.dtype)
+                return draw.normal(self.batch, heads, length, size, dtype=self.dtype).transpose(1, 2)
+            return draw.normal(self.batch, length, heads, size, dtype=self.dtype)
 
         queries, keys = (self.queries or self.length, self.heads), (self.length, self.heads // self.group)
-        made = {name: draw.leaf(tokens(*sizes)) for name, sizes in (("q", queries), ("k", keys), ("v", keys))}
-        made["dout"] = tokens(*queries)
+        value_size = self.value_size or self.head_size
+        shapes = {"q": (*queries, self.head_size), "k": (*keys, self.head_size), "v": (*keys, value_size)}
+        made = {name: draw.leaf(tokens(*shape)) for name, shape in shapes.items()}
+        made["dout"] = tokens(*queries, value_size)
         if self.packed:
             made["cu_seqlens_q"] = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=draw.device)
         if self.alibi:
@@ -206,9 +230,7 @@ class Attention:
 
         terms = self.terms(inputs, rows)
         if self.packed:
-            sequences = zip(*(x[None].split(list(self.packed), dim=1) for x in (q, k, v, dout)), strict=True)
-            parts = [exact_attention(q, k, v, dout if gradients else None, **terms) for q, k, v, dout in sequences]
-            exact = {name: torch.cat([part[name][0] for part in parts]) for name in parts[0]}
+            exact = _exact_packed(self.packed, q, k, v, dout if gradients else None, terms)
         else:
             exact = exact_attention(q, k, v, dout if gradients else None, **terms)
 
@@ -239,7 +261,7 @@ class Triangle:
         return f"triangle D{self.head_size} {self.dtype}"
 
     def work(self, phase: str) -> float:
-        return _attention_tflop(self.heads * self.size**3, self.head_size, phase)
+        return _attention_tflop(self.heads * self.size**3, self.head_size, self.head_size, phase)
 
     def inputs(self, draw: Draw) -> Inputs:
         n = self.size
