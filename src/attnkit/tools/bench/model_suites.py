@@ -31,6 +31,7 @@ def _packed(lengths: list[int]) -> Attention:
 
 
 def _models() -> Iterator[Case]:
+    peers: tuple[e.Entrant, ...]
     for name, workload in DENSE.items():
         peers = (*FUSED, e.FA2) if workload.length < 1024 else FUSED  # FA2's small tiles suit short sequences
         yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in APART)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.runtime import driver
 
 
 @gluon.jit
@@ -48,8 +49,8 @@ class Holder:
 
     def __init__(self, count: int, device: torch.device, limit: float) -> None:
         self.count, self.device, self.limit = count, device, limit
-        self._kib = torch.cuda.get_device_properties(device).shared_memory_per_block_optin // 1024
         self._stream = torch.cuda.Stream(device, priority=-1)  # from another pool than the timed work's
+        self._kib = driver.active.utils.get_device_properties(self._stream.device_index)["max_shared_mem"] // 1024
         self._places, self._released = (torch.empty(count, dtype=torch.int64, device=device) for _ in range(2))
         self._release = torch.empty(1, dtype=torch.int64, device=device)
         self._sink = torch.empty(count, 256, dtype=torch.int32, device=device)
