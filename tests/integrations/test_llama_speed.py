@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from attnkit.ops.attention import autograd as ops
+from attnkit import attention
 
 pytest.importorskip("transformers")
 
@@ -21,13 +21,14 @@ def test_the_tiny_run_times_every_case(capsys, calls):
 @pytest.mark.parametrize(
     ("fault", "case"),
     [
-        (lambda inputs, options: (inputs, options._replace(right=None)), "training step, 1 x"),
-        (lambda inputs, options: (inputs._replace(key_start=None), options), "new tokens after 4 x"),
+        ({"causal": False}, "training step, 1 x"),
+        ({"key_range": None}, "new tokens after 4 x"),
     ],
     ids=["not causal", "left padding lost"],
 )
-def test_a_wrong_result_is_not_timed(monkeypatch, fault, case, no_shortcut):
-    run = ops.attention
-    monkeypatch.setattr(ops, "attention", lambda *call: run(*fault(*call)))
+def test_a_wrong_result_is_not_timed(monkeypatch, fault, case):
+    monkeypatch.setattr(
+        "attnkit.integrations.transformers.layer.attention", lambda *qkv, **options: attention(*qkv, **options | fault)
+    )
     with pytest.raises(SystemExit, match=f"{case}.*the results differ"):
         main(["--tiny", "--rounds", "1"])

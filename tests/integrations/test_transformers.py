@@ -6,9 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attnkit.functional import call_cache as shortcut
 from attnkit.integrations.transformers import register
-from attnkit.ops.attention import autograd as ops
 
 transformers = pytest.importorskip("transformers")
 register()
@@ -165,16 +163,6 @@ def test_layers_that_share_a_mask_keep_their_own_scales_and_sinks(models, tokens
     assert_generate_alike(models(kind, **changes), tokens, padding(side, device))
 
 
-def test_a_decoding_step_looks_its_plan_up_once(models, tokens, device, monkeypatch):
-    model, _ = models("llama", num_hidden_layers=5)
-    mask, found, find = padding("left", device), [], shortcut._find
-    with torch.no_grad():
-        cache = model(tokens[:, :-1], attention_mask=mask[:, :-1]).past_key_values
-        monkeypatch.setattr(shortcut, "_find", lambda *call: found.append(call) or find(*call))
-        model(tokens[:, -1:], attention_mask=mask, past_key_values=cache)
-    assert len(found) == 1
-
-
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_that_outgrows_the_window(models, tokens, cache):
     prompt = tokens[:, :3]
@@ -328,8 +316,9 @@ class HostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch, cache, no_shortcut):
-    monkeypatch.setattr(ops, "attention", lambda inputs, options: (inputs.q, None))  # the CPU back end reads freely
+def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch, cache):
+    # The CPU back end reads freely.
+    monkeypatch.setattr("attnkit.integrations.transformers.layer.attention", lambda q, k, v, **options: q)
     counts = []
     for layers in (2, 6):
         model, _ = models("gemma2", num_hidden_layers=layers)

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from attnkit import attention
-from attnkit.functional import call_cache as shortcut
-from attnkit.functional.attention import prepare
 from attnkit.integrations.transformers.masks import LazyMask
 from attnkit.integrations.transformers.packing import attend_packed, edges_from_positions
 from attnkit.integrations.transformers.ranges import Ranges
@@ -53,11 +51,11 @@ def attend(
         query = query.expand(batch, -1, -1, -1)
 
     ranges: Ranges | None = getattr(attention_mask, "attnkit_ranges", None)
-    edges = plans = None
+    edges = None
     if ranges is not None and ranges.shape == (batch, queries, keys):
         if ranges.may_be_packed and cu_seq_lens_q is None and position_ids is not None:
             _read_positions(ranges, position_ids)
-        options, edges, plans = ranges.options.copy(), ranges.edges, ranges.plans
+        options, edges = ranges.options.copy(), ranges.edges
     elif attention_mask is not None:
         mask = attention_mask.elements() if isinstance(attention_mask, LazyMask) else attention_mask
         options = {"bias" if mask.requires_grad else "mask": mask}
@@ -65,7 +63,9 @@ def attend(
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options = _without_mask(causal, sliding_window, top_left=queries > 1 and cu_seq_lens_q is None)
 
-    options["scale"], options["dropout_p"] = scaling, dropout
+    options["scale"] = scaling
+    if dropout:
+        options["dropout_p"] = dropout
     if softcap is not None:
         options["softcap"] = softcap
     if s_aux is not None or sinks is not None:
@@ -77,10 +77,7 @@ def attend(
 
     edges = edges if cu_seq_lens_q is None else cu_seq_lens_q.to(query.device)
     if queries == 1 and edges is None:  # both layouts of the output are then the same memory, which saves two views
-        options["layout"], results = "bhsd", None
-        if plans is not None and not dropout and "sinks" not in options and "bias" not in options:
-            results = shortcut.rerun(plans, (scaling, softcap), prepare, query, key, value, options)
-        return (results[0] if results else attention(query, key, value, **options)).transpose(1, 2), None
+        return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if edges is None:
         return attention(q, k, v, **options), None

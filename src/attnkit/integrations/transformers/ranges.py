@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,8 +34,6 @@ class Ranges:
     """Where packed documents start and end, with the batch's rows laid end to end."""
     may_be_packed: bool = False
     """Nobody has looked at the position ids yet. Only the layers get them."""
-    plans: dict[Any, Any] = field(default_factory=dict, init=False)
-    """What one layer of a decoding step has looked up, for the next."""
 
     def to(self, device: torch.device) -> "Ranges":
         moved = tree_map_only(Tensor, lambda x: x.to(device), (self.options, self.present, self.edges))
