@@ -1,3 +1,7 @@
+import contextlib
+import inspect
+import types
+
 import pytest
 import torch
 import torch.nn.attention as registry
@@ -19,18 +23,18 @@ from compat.cases import (
 from torch.nn.attention.varlen import varlen_attn
 
 from attnkit.compat import _shared
-from attnkit.compat.aten import register
+from attnkit.compat.aten import patch, register
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+can_restore = pytest.mark.skipif(not hasattr(registry, "restore_flash_attention_impl"), reason="torch 2.10 cannot")
 newer_schema = pytest.mark.skipif(
     not hasattr(aten, "_flash_attention_forward_no_dropout_inplace"), reason="this torch lacks the operator"
 )
 
 
-@pytest.fixture(autouse=True)
-def reached(monkeypatch):
-    """Activates attnkit, and lists the calls that reach it: on a GPU, PyTorch's kernels give the right numbers too."""
+@pytest.fixture
+def watched(monkeypatch):
+    """Lists the calls that reach attnkit: on a GPU, PyTorch's kernels give the right numbers too."""
     seen = []
     for name in ("attention", "attention_backward"):
 
@@ -39,31 +43,53 @@ def reached(monkeypatch):
             return function(*args, **options)
 
         monkeypatch.setattr(_shared, name, record)
-    register()
-    registry.activate_flash_attention_impl("attnkit")
-    yield seen
-    registry.restore_flash_attention_impl()
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def reached(request, watched):
+    """The same, with attnkit active, but for the tests of activation itself."""
+    with contextlib.nullcontext() if "watched" in inspect.signature(request.function).parameters else patch():
+        yield watched
 
 
 BOTH = ["attention", "attention_backward"]
 
 
-def test_only_activation_changes_anything_and_restoring_undoes_it(reached):
-    def call():
-        return aten._flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False)
+def is_active(watched):
+    watched.clear()
+    with contextlib.suppress(NotImplementedError):  # PyTorch has no CPU kernel
+        aten._flash_attention_forward(*dense(), None, None, 50, 77, 0.0, True, False)
+    return watched == ["attention"]
 
-    assert registry.current_flash_attention_impl() == "attnkit"
-    registry.restore_flash_attention_impl()
+
+@can_restore
+def test_only_activation_changes_anything_and_restoring_undoes_it(watched):
     register()
-    if DEVICE == "cuda":
-        call()
-    else:
-        with pytest.raises(NotImplementedError):
-            call()
-    assert reached == []
+    assert not is_active(watched)
     registry.activate_flash_attention_impl("attnkit")
-    call()
-    assert reached == ["attention"]
+    assert is_active(watched)
+    registry.restore_flash_attention_impl()
+    assert not is_active(watched)
+
+
+def test_patches_that_overlap_end_with_the_last(watched):
+    first, second = patch(), patch()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert is_active(watched)
+    second.__exit__(None, None, None)
+    assert not is_active(watched)
+
+
+@can_restore
+def test_a_patch_brings_back_what_was_active(watched):
+    registry.register_flash_attention_impl("other", register_fn=lambda: types.SimpleNamespace(remove=lambda: None))
+    registry.activate_flash_attention_impl("other")
+    with patch():
+        assert is_active(watched)
+    assert registry.current_flash_attention_impl() == "other" and not is_active(watched)
+    registry.restore_flash_attention_impl()
 
 
 @pytest.mark.parametrize("rocm", [False, True])
@@ -167,7 +193,8 @@ def test_sdpas_flash_back_end(reached):
 def test_varlen_attn(reached):
     (q, _, _), edges, where = packed()
     k, v = randn(120, 4, 64), randn(120, 4, 64)
-    assert_trains(lambda *x: varlen_attn(*x, *edges, window_size=(-1, 0)), q, k, v, causal=True, **where)
+    causal = {"is_causal": True} if torch.__version__ < "2.11" else {"window_size": (-1, 0)}
+    assert_trains(lambda *x: varlen_attn(*x, *edges, **causal), q, k, v, causal=True, **where)
     assert reached == BOTH
 
 

@@ -138,6 +138,28 @@ def test_a_ring_of_private_calls_gives_the_whole_gradient():
     assert_right({"out": out, "dq": dqs.sum(0), "dk": dk, "dv": dv}, q, k, v, dout)
 
 
+@pytest.mark.parametrize("varlen", [False, True])
+def test_buffers_that_a_ring_would_take_for_its_own_sums_are_refused(varlen):
+    qkv, edges, _ = packed() if varlen else (dense(), (), None)
+    forward = interface._flash_attn_varlen_forward if varlen else interface._flash_attn_forward
+    backward = interface._flash_attn_varlen_backward if varlen else interface._flash_attn_backward
+    options = (*edges, 0.0, None, False, -1, -1, 0.0, None, False)
+    out, lse, _, _ = forward(*qkv, *options)
+    with pytest.raises(TypeError, match=r"dq has dtype torch\.float32"):
+        backward(out, *qkv, out, lse, *(x.float() for x in qkv), *options)
+
+
+def test_filling_a_buffer_tells_a_graph_that_saved_it():
+    q, k, v = dense()
+    options = (0.0, None, False, -1, -1, 0.0, None, False)
+    out, lse, _, _ = interface._flash_attn_forward(q, k, v, *options)
+    dq = torch.ones_like(q)
+    loss = (leaves(q)[0] * dq).sum()
+    interface._flash_attn_backward(out, q, k, v, out, lse, dq, None, None, *options)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_one_bad_buffer_leaves_the_others_unwritten():
     q, k, v = dense()
     options = (0.0, None, False, -1, -1, 0.0, None, False)

@@ -182,3 +182,10 @@ def test_transformers_probes(bare, first, found):
     program = PROBE.format(first=first, found=found)
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_the_documented_modules_need_only_a_bare_import():
+    names = "sdpa.patch aten.patch rocm unicore flag_gems.ops flash_attn.bert_padding flash_attn.utils.sparse_utils"
+    program = "import attnkit\n" + "\n".join(f"attnkit.compat.{name}" for name in names.split())
+    run = subprocess.run([sys.executable, "-c", program + "\nattnkit.compat.spda"], capture_output=True, text=True)
+    assert run.stderr.splitlines()[-1].startswith("AttributeError: module 'attnkit.compat' has no attribute 'spda'")

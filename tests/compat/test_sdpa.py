@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,6 +140,24 @@ def test_patch_nests_and_is_undone_by_an_exception():
         assert F.scaled_dot_product_attention is ours
         raise KeyError
     assert F.scaled_dot_product_attention is original
+
+
+def test_blocks_that_overlap_in_two_threads_end_with_the_last():
+    original, entered, left = F.scaled_dot_product_attention, threading.Event(), threading.Event()
+
+    def later():
+        with sdpa.patch():
+            entered.set()
+            left.wait(10)
+
+    thread = threading.Thread(target=later)
+    with sdpa.patch():
+        thread.start()
+        entered.wait(10)
+    still_patched = F.scaled_dot_product_attention is not original
+    left.set()
+    thread.join()
+    assert still_patched and F.scaled_dot_product_attention is original
 
 
 def test_patch_reaches_multihead_attention(monkeypatch):

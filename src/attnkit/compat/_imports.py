@@ -1,5 +1,6 @@
 """Makes the upstream libraries' module names import the drop-ins."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.metadata
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import attnkit
+from attnkit.compat._switch import Handle, Switch
 
 SOURCES = {
     "flash_attn": "attnkit.compat.flash_attn",
@@ -35,30 +37,12 @@ PATCHES = {
 """These libraries hold much besides attention. Where one is installed it stays, and only these functions change."""
 
 
-class Handle:
-    """One call of `install`. The drop-ins stay until every handle has been removed."""
-
-    def remove(self) -> None:
-        """Brings back what the names meant before. A second call does nothing."""
-        if self in _handles:
-            _handles.remove(self)
-            if not _handles:
-                _finder.stop()
-
-
 def install() -> Handle:
     """Makes `import flash_attn`, `flag_gems` and `unicore.modules` give the drop-ins, until the handle's `remove()`.
 
     Call it before importing code that uses them: a function that was already imported by name is not replaced.
     """
-    _handles.append(handle := Handle())
-    if len(_handles) == 1:
-        try:
-            _finder.start()
-        except BaseException:
-            handle.remove()
-            raise
-    return handle
+    return _installed.hold()
 
 
 class _Finder(importlib.metadata.DistributionFinder):
@@ -67,6 +51,14 @@ class _Finder(importlib.metadata.DistributionFinder):
     def __init__(self) -> None:
         self.hidden: dict[str, ModuleType] = {}
         self.patched: list[tuple[ModuleType, str, Any, Any]] = []
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        try:
+            self.start()
+            yield
+        finally:
+            self.stop()
 
     def start(self) -> None:
         self.hidden = {name: sys.modules.pop(name) for name in _loaded("flash_attn")}
@@ -150,7 +142,7 @@ class _Patching(importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         self.real.exec_module(module)
-        if _handles:
+        if _installed.holders:
             _finder.patch(module, module.__name__)
 
 
@@ -201,4 +193,4 @@ def _rebind(module: ModuleType, name: str, old: Any, new: Any) -> None:
 
 
 _finder = _Finder()
-_handles: list[Handle] = []
+_installed = Switch(_finder.in_place)

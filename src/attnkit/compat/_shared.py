@@ -191,6 +191,21 @@ def fill(**pairs: tuple[Tensor | None, Tensor]) -> None:
             buffer.copy_(result)
 
 
+def fill_gradients(found: AttentionGradients, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None) -> None:
+    """`fill`, for flash-attn's private backwards, whose callers count on buffers of half precision.
+
+    Rings start their sums with `buffer.to(torch.float32)`. For an fp32 buffer that is no copy, so the next step would
+    overwrite the sum.
+    """
+    for name, buffer in (("dq", dq), ("dk", dk), ("dv", dv)):
+        if isinstance(buffer, Tensor) and buffer.dtype not in (torch.float16, torch.bfloat16):
+            raise TypeError(
+                f"{name} has dtype {buffer.dtype}; expected torch.float16 or torch.bfloat16, as flash-attn does. "
+                "attnkit.attention_backward and attnkit.parallel take other dtypes"
+            )
+    fill(dq=(dq, found.dq), dk=(dk, found.dk), dv=(dv, found.dv))
+
+
 def check_buffer(name: str, buffer: Tensor, result: Tensor) -> None:
     require_tensors(**{name: buffer})
     if not buffer.is_floating_point():

@@ -1,8 +1,11 @@
 """attnkit behind PyTorch's own flash operators, which serve SDPA's flash back end and `varlen_attn`.
 
-Call `register()`, then `torch.nn.attention.activate_flash_attention_impl("attnkit")`.
+Use `with patch():`, or call `register()` and then `torch.nn.attention.activate_flash_attention_impl("attnkit")`.
 """
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,37 +13,68 @@ import torch.nn.attention
 from torch import Tensor
 
 from attnkit.compat import _shared
+from attnkit.compat._switch import Switch
 
-__all__ = ["register"]
+__all__ = ["patch", "register"]
 
 Gradients = tuple[Tensor | None, ...]
 
 
 def register() -> None:
     """Offers attnkit to PyTorch under the name "attnkit". Nothing changes until that name is activated."""
-    torch.nn.attention.register_flash_attention_impl("attnkit", register_fn=_Overrides)
+    torch.nn.attention.register_flash_attention_impl("attnkit", register_fn=_overridden.hold)
 
 
-class _Overrides:
-    """The overrides last as long as their library does."""
+@contextlib.contextmanager
+def patch() -> Iterator[None]:
+    """Activates attnkit, in every thread, until the block ends. Then whatever was active before is so again."""
+    with _activated.hold():
+        yield
 
-    def __init__(self) -> None:
-        kernels: dict[str, Any] = {
-            "_flash_attention_forward": _flash_forward,
-            "_flash_attention_backward": _flash_backward,
-            "_scaled_dot_product_flash_attention": _sdpa_forward,
-            "_scaled_dot_product_flash_attention_backward": _sdpa_backward,
-        }
-        if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # not in torch 2.11
-            kernels["_flash_attention_forward_no_dropout_inplace"] = _flash_forward_into
-        self.library = torch.library.Library("aten", "IMPL")
-        for name, kernel in kernels.items():
-            # PyTorch has no CPU kernel for these, so the second key takes nothing away.
-            for device in ("CUDA", "CPU"):
-                self.library.impl(name, kernel, device)
 
-    def remove(self) -> None:
-        self.library._destroy()
+@contextlib.contextmanager
+def _activate() -> Iterator[None]:
+    registry = torch.nn.attention
+    if not hasattr(registry, "restore_flash_attention_impl"):  # torch 2.10 cannot undo an activation
+        with _overridden.hold():
+            yield
+        return
+    before = registry.current_flash_attention_impl()
+    register()
+    registry.activate_flash_attention_impl("attnkit")
+    try:
+        yield
+    finally:
+        if registry.current_flash_attention_impl() == "attnkit":
+            registry.restore_flash_attention_impl()
+            if before is not None:
+                registry.activate_flash_attention_impl(before)
+
+
+@contextlib.contextmanager
+def _override() -> Iterator[None]:
+    kernels: dict[str, Any] = {
+        "_flash_attention_forward": _flash_forward,
+        "_flash_attention_backward": _flash_backward,
+        "_scaled_dot_product_flash_attention": _sdpa_forward,
+        "_scaled_dot_product_flash_attention_backward": _sdpa_backward,
+    }
+    if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # not in torch 2.11
+        kernels["_flash_attention_forward_no_dropout_inplace"] = _flash_forward_into
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in kernels.items():
+                # PyTorch has no CPU kernel for these, so the second key takes nothing away.
+                for device in ("CUDA", "CPU"):
+                    library.impl(name, kernel, device)
+        yield
+    finally:
+        library._destroy()
+
+
+_activated, _overridden = Switch(_activate), Switch(_override)
 
 
 def _flash_forward(

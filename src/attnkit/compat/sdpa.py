@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.compat._switch import Switch
 from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
 
@@ -56,12 +57,21 @@ def patch() -> Iterator[None]:
 
     A module that has already imported the function by name keeps PyTorch's.
     """
+    with _patched.hold():
+        yield
+
+
+@contextlib.contextmanager
+def _replace() -> Iterator[None]:
     names = vars(torch.nn.functional)
     before, names["scaled_dot_product_attention"] = names["scaled_dot_product_attention"], scaled_dot_product_attention
     try:
         yield
     finally:
         names["scaled_dot_product_attention"] = before
+
+
+_patched = Switch(_replace)
 
 
 def _number(value: Any) -> Any:

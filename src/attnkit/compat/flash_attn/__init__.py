@@ -1,5 +1,7 @@
 """Stands in for the `flash_attn` package."""
 
+from attnkit.compat.flash_attn import bert_padding as bert_padding
+from attnkit.compat.flash_attn import utils as utils
 from attnkit.compat.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,

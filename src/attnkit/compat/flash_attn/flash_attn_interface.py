@@ -11,6 +11,9 @@ from torch import Tensor
 
 from attnkit.compat import _shared
 from attnkit.compat._shared import Keywords, dense, packed, scores
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_func as sparse_attn_func
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_varlen_func as sparse_attn_varlen_func
+from attnkit.compat.flash_attn.sparse_interface import sparse_attn_with_sla as sparse_attn_with_sla
 from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
 from attnkit.functional.kvcache import attention_with_kvcache
@@ -263,7 +266,7 @@ def _flash_attn_backward(
     window = (window_size_left, window_size_right)
     options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     found = _shared.backward(dout, q, k, v, out, softmax_lse, rng_state, options | dense(q))
-    _shared.fill(dq=(dq, found.dq), dk=(dk, found.dk), dv=(dv, found.dv))
+    _shared.fill_gradients(found, dq, dk, dv)
     return found.delta
 
 
@@ -297,7 +300,7 @@ def _flash_attn_varlen_backward(
     options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     options |= packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     found = _shared.backward(dout, q, k, v, out, softmax_lse, rng_state, options)
-    _shared.fill(dq=(dq, found.dq), dk=(dk, found.dk), dv=(dv, found.dv))
+    _shared.fill_gradients(found, dq, dk, dv)
     return found.delta
 
 
