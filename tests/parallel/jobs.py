@@ -9,8 +9,9 @@ from support.compare import differentiate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+import attnkit
 from attnkit import parallel, use_backend
-from attnkit.backends import dispatch
+from attnkit.ops.attention import operators
 from attnkit.parallel import ring
 
 
@@ -131,20 +132,57 @@ def ring_events(**options):
         events.append(("send", tensors[0].dtype))
         return lambda: events.append(("wait", tensors[0].dtype)) or arrival()
 
-    def watch(name):
-        real = getattr(ring, name)
+    def watch(name, operator):
+        real = operator.run
 
-        def watched(*arguments, **keywords):
-            events.append((name, (keywords["out_dtype"], dispatch.forced)))
-            return real(*arguments, **keywords)
+        def watched(tensors, settings):
+            events.append((name, (settings["out_dtype"], settings["backend"])))
+            return real(tensors, settings)
 
-        return mock.patch.object(ring, name, watched)
+        return mock.patch.object(operator, "run", watched)
 
     q = torch.randn(1, 8, 2, 8, dtype=torch.bfloat16, requires_grad=True)
     with contextlib.ExitStack() as stack:
-        for patch in (mock.patch.object(ring, "shift", watched_shift), watch("attention"), watch("attention_backward")):
+        for patch in (
+            mock.patch.object(ring, "shift", watched_shift),
+            watch("attention", operators.forward),
+            watch("attention_backward", operators.backward),
+        ):
             stack.enter_context(patch)
         with use_backend("cpu"):
             out = parallel.ring_attention(q, q, q, **options)
         out.sum().backward()
     return events
+
+
+def on_dtensors(function, inputs, placements, compiled=False):
+    """The whole result and gradients, and the result's placements. Inputs without placements stay plain tensors."""
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    placed = {name: distribute_tensor(inputs[name], mesh, own) for name, own in placements.items()}
+    leaves = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in placed.items()}
+    out = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(**inputs | leaves)
+    found = {"out": out.full_tensor().detach()}
+    if out.requires_grad:
+        learned = {name: x for name, x in leaves.items() if x.requires_grad}
+        gradients = torch.autograd.grad(out.full_tensor().sin().sum(), [*learned.values()])
+        found |= {name: x.full_tensor() for name, x in zip(learned, gradients, strict=True)}
+    return found, out.placements
+
+
+def attention(**inputs):
+    return attnkit.attention(**inputs, causal=True)
+
+
+def dropout(**inputs):
+    return attnkit.attention(**inputs, dropout_p=0.5, rng_state=torch.tensor([1, 2]))
+
+
+def decode(q, k, v, new, lengths):
+    with torch.no_grad():
+        return attnkit.attention_with_kvcache(q, k, v, k=new, v=new, cache_seqlens=lengths) + k[:, 3:4, :1]
+
+
+def topk_attention(q, k, v):
+    return attnkit.attention(q, k, v, sparsity=attnkit.sparse.topk_blocks(q, k, 0.5, block_q=64))

@@ -56,6 +56,10 @@ CASES = {
     "key range": lambda: poisoned(qkv(), tensor([3, 30]), tensor([41, 33])),
     "bool mask": lambda: (qkv(), {"mask": randn(2, 8, S, S) > 1.5}),
     "float mask": lambda: (qkv(), {"mask": randn(S).masked_fill(randn(S) > 0, -1e9)}),
+    "rows under a finite mask": lambda: (
+        qkv(),
+        {"mask": torch.zeros(S, 1).masked_fill(randn(S, 1) > 0, -1e9), "causal": True},
+    ),
     "key bias": lambda: (qkv(), {"bias": randn(2, 1, 1, S)}),
     "query bias": lambda: (qkv(), {"bias": randn(8, S, 1), "sinks": randn(8)}),
     "sinks": lambda: (qkv(), {"sinks": 4 + randn(8)}),

@@ -7,15 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import require_tensors
-from attnkit.functional.attention import (
-    AttentionGradients,
-    attention,
-    attention_backward,
-    attention_probs,
-    draw_rng_state,
-)
+from attnkit.functional.attention import AttentionGradients, attention, attention_backward, attention_probs
 from attnkit.functional.kvcache import MAX_SPLITS, attend_paged, attend_split
+from attnkit.ops.checks import require_tensors
+from attnkit.ops.rng import draw_rng_state
 
 Keywords = dict[str, Any]
 """Keyword arguments for `attention`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat import _shared
-from attnkit.functional.arguments import integer, require_tensors
+from attnkit.ops.checks import integer, require_tensors
 
 __all__ = ["attention_backward", "attention_forward"]
 

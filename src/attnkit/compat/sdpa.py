@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._switch import Switch
-from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.checks import require_tensors
 
 __all__ = ["patch", "scaled_dot_product_attention"]
 

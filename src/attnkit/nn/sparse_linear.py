@@ -70,7 +70,7 @@ class SparseLinearAttention(torch.nn.Module):
                 raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (B, H, S, {len(weight)})")
         if weight.device != q.device:
             raise ValueError(f"proj_l is on device {weight.device}; expected q's device, {q.device}")
-        with torch.autocast(q.device.type, enabled=False):
+        with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
             pattern = selectors.topk_blocks(q, k, self.topk, layout="bhsd", block_q=self.BLKQ, block_k=self.BLKK)
             out = attention(q, k, v, layout="bhsd", sparsity=pattern)
             skipped = pattern if self.linear_keys == "unselected" else None

@@ -80,6 +80,8 @@ class Operator:
         _LIBRARY.impl(self.name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, lambda *x, **y: self._kernel(fake, *x, **y), lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._vmap, lib=_LIBRARY)
+        if written := [at for at, x in enumerate(arguments) if x.name in self.written]:
+            _LIBRARY.impl(self.name, functools.partial(internals.functionalized, self.op, written), "Functionalize")
         if flops:
             _FLOPS[self.op.overloadpacket] = lambda *x, out_val, **y: flops(*self._by_name(x, y))
             internals.teach_flop_counter(_FLOPS)

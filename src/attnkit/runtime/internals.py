@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import CppFunctionalizeAPI
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import _get_current_function_mode_stack
@@ -84,6 +85,19 @@ def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any], keywords:
 
 def grad_modes() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+
+def functionalized(operator: Any, written: Sequence[int], *arguments: Any, **keywords: Any) -> Any:
+    """A kernel for `torch.func.functionalize`: the operator writes to copies, which then replace the originals."""
+    api = CppFunctionalizeAPI()
+    inner = list(api.unwrap_tensors(arguments))
+    with api.redispatch_to_next():
+        for at in written:
+            inner[at] = inner[at].clone()
+        results = operator(*inner, **keywords)
+    for at in written:
+        arguments[at].copy_(api.wrap_tensors((inner[at],))[0])
+    return api.wrap_tensors(results)
 
 
 def schema_of(operator: Any) -> Any:

@@ -84,7 +84,7 @@ def vertical_slash(q: Tensor, k: Tensor, *, columns: int, diagonals: int, layout
         if integer(count, name) < least:
             raise ValueError(f"{name} is {count}; expected {least} or more")
     q, k = by_head(q, k, layout)
-    if torch.is_autocast_enabled(q.device.type):
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k = autocast(q), autocast(k)
     return Pattern.from_lists(*operators.vertical_slash(q, k, columns, diagonals))
 

@@ -12,7 +12,7 @@ from attnkit.backends.common.strided import plane
 from attnkit.runtime import faults
 
 CAUSE_BITS = tl.constexpr(faults.CAUSE_BITS)
-NAN = tl.constexpr(0x7FC00000)
+ONE, NAN = tl.constexpr(0x3F800000), tl.constexpr(0x7FC00000)
 
 
 def _cause(number: int, message: str) -> tl.constexpr:
@@ -33,7 +33,12 @@ LIST = _cause(9, "a count or an entry in the lists of sparsity was out of range 
 @triton.jit
 def verdict(note: tl.tensor, is_fault: tl.tensor, CAUSE: tl.constexpr, index: tl.tensor) -> tl.tensor:
     tl.store(note + index * 0, index.to(tl.int64) << CAUSE_BITS | CAUSE, mask=is_fault)
-    return tl.where(is_fault, NAN, 0x3F800000).to(tl.float32, bitcast=True)
+    return tl.where(is_fault, NAN, ONE).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def passed(verdict: tl.tensor) -> tl.tensor:
+    return verdict.to(tl.int32, bitcast=True) == ONE
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.e4m3 import is_native, to_e4m3
-from attnkit.backends.common.faults import CACHE_ROW, PAGE, sequence_verdict, verdict
+from attnkit.backends.common.faults import CACHE_ROW, PAGE, passed, sequence_verdict, verdict
 from attnkit.backends.common.pages import Pages, is_padding, locate, pages_of
 from attnkit.backends.common.scores import descale
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence
@@ -89,7 +89,7 @@ def _append(
     kv_heads = batch.heads // batch.group
     token, head = pair // kv_heads, pair % kv_heads
     at = length + token
-    live = (token < batch.appended) & (sequence_verdict(batch, sequence) == 1)
+    live = (token < batch.appended) & passed(sequence_verdict(batch, sequence))
     page, row = sequence.batch, at
     if pages is not None:
         page, row = locate(pages, sequence, at, live)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.faults import KEY_EDGES, LONG_KEYS, LONG_QUERIES, QUERY_EDGES, verdict
+from attnkit.backends.common.faults import KEY_EDGES, LONG_KEYS, LONG_QUERIES, QUERY_EDGES, passed, verdict
 from attnkit.problem import Problem
 from attnkit.runtime.compiler import Long
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -84,7 +84,7 @@ def _check_edges(q: Side, k: Side, verdicts: tl.tensor, note: tl.tensor, size: t
     whole = verdict(note, wrong_k <= size, KEY_EDGES, wrong_k) * verdict(note, wrong_q <= size, QUERY_EDGES, wrong_q)
     for first in range(0, size + 2, CHUNK):
         numbers = first + tl.arange(0, CHUNK)
-        own = whole * verdict(note, _copy(q, numbers, size, whole == 1), LONG_QUERIES, numbers)
+        own = whole * verdict(note, _copy(q, numbers, size, passed(whole)), LONG_QUERIES, numbers)
         if k is not None:
-            own *= verdict(note, _copy(k, numbers, size, whole == 1), LONG_KEYS, numbers)
+            own *= verdict(note, _copy(k, numbers, size, passed(whole)), LONG_KEYS, numbers)
         tl.store(verdicts + numbers, own.to(tl.int32, bitcast=True), mask=numbers <= size)

@@ -50,9 +50,7 @@ def describe(problem: Problem) -> str:
     decode = None
     if is_decode(problem):
         tiles["forward"], decode = decode_tiles(problem)
-    lines = [
-        f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.work_count()
-    ]
+    lines = [f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items()]
     if decode:
         lines[0] += f", {decode.heads} heads packed, keys split in {decode.splits}"
     return "\n".join(lines)

@@ -38,7 +38,7 @@ def table_of(machine: Machine) -> dict[int, dict[str, Tiles]]:
     """By the bytes in a row of q or v, up to this many, and then by kernel."""
     tables = json.loads(TABLES.read_text())
     rows = tables["any"] | tables.get(str(machine.arch), {})
-    return {int(size): {kernel: Tiles(*tiles) for kernel, tiles in row.work_count()} for size, row in rows.work_count()}
+    return {int(size): {kernel: Tiles(*tiles) for kernel, tiles in row.items()} for size, row in rows.items()}
 
 
 def tile_width(size: int) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnkit.functional.arguments import require_tensors
+from attnkit.ops.checks import require_tensors
 
 __all__ = [
     "index_first_axis",

@@ -14,9 +14,9 @@ from attnkit.compat._shared import Keywords, dense, packed, scores
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_func as sparse_attn_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_varlen_func as sparse_attn_varlen_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_with_sla as sparse_attn_with_sla
-from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
 from attnkit.functional.kvcache import attention_with_kvcache
+from attnkit.ops.checks import require_tensors
 
 
 def flash_attn_func(

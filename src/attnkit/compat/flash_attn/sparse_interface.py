@@ -10,8 +10,8 @@ from torch import Tensor
 
 from attnkit.compat import _shared
 from attnkit.compat._shared import Keywords, dense, packed, scores
-from attnkit.functional.arguments import flag, integer, require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.checks import flag, integer, require_tensors
 from attnkit.ops.selection.cpu import block_total
 from attnkit.sparse import Pattern, topk_blocks
 from attnkit.sparse.selectors import fraction

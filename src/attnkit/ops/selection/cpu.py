@@ -33,7 +33,7 @@ def pool(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
 
 def grouped_scores(q: Tensor, k: Tensor) -> Tensor:
     """q k^T in their own dtype, where several heads of q share each head of k."""
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         return q @ k.repeat_interleave(q.shape[-3] // max(k.shape[-3], 1), -3).mT
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._shared import dense
-from attnkit.functional.arguments import flag, real, require_tensors
+from attnkit.ops.checks import flag, real, require_tensors
 from attnkit.ops.selection import cpu
 from attnkit.ops.selection import operators as ops
 from attnkit.sparse import selectors
