@@ -135,11 +135,15 @@ class Options(NamedTuple):
     appended: int | None = None
     """Set for a cache. `key_end` then holds the lengths before this many new keys, and the queries end with those."""
     num_splits: int | None = None
+    whole_rows: bool = False
+    """In a backward: k holds all the keys that the output and the LSE came from."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
 # leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
-PLAIN = frozenset({"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend"})
+PLAIN = frozenset(
+    {"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend", "whole_rows"}
+)
 RANGES = frozenset(
     {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}
     | {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"}

@@ -79,7 +79,9 @@ def training_plans(machine, backend, q, kv, v=None, **given):
         return plans
     saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
     saved = {name: x for name, x in saved.items() if x is not None} | {"dout": saved["out"]}
-    plans.append(plan_for(planner.backward, tensors | saved, settings | {"want_dbias": True}, machine))
+    plans.append(
+        plan_for(planner.backward, tensors | saved, settings | {"want_dbias": True, "whole_rows": True}, machine)
+    )
     if "dropout_p" in settings and backend == "triton":
         plans.append(plan_for(planner.probabilities, tensors, settings, machine))
     return plans

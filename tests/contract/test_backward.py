@@ -9,7 +9,9 @@ from support.compare import (
     assert_accurate,
     assert_near,
     assert_same,
+    assert_within,
     check,
+    differentiate,
     oracle_for,
     random_dout,
     run,
@@ -20,6 +22,7 @@ from support.strides import every_other, outer_axes_reversed, padded
 from torch import float16, float32
 
 import attnkit
+from attnkit import reference
 
 
 def gradients(result):
@@ -105,3 +108,25 @@ def test_an_fp32_output_beside_fp16_inputs(backend):
     got = attnkit.attention_backward(dout, q, k, v, want["out"].float(), want["lse"])
     for name, x in gradients(got).items():
         assert_near(name, x, want[name], 2 * UNIT[float16] * want[name].abs().max().item())
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("extra", ["plain", "deterministic", "sinks and dlse", "huge hidden keys"])
+def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
+    """Without the correction, dq is about 50% off in bf16 and 7% in fp16."""
+    if backend.interpreted and dim > 64:
+        pytest.skip("only Hopper has other kernels for wide heads")
+    q, k, v, dout = backend.randn(4, 1, 150, 2, dim, dtype=torch.bfloat16)
+    k, v = (x + 8 * backend.randn(dim).sign().to(x.dtype) for x in (k, v))
+    options, dlse = {"causal": True}, None
+    if extra == "sinks and dlse":
+        options["sinks"], dlse = (
+            backend.randn(2, dtype=torch.float32) - 30,
+            backend.randn(1, 2, 150, dtype=torch.float32),
+        )
+    if extra == "huge hidden keys":
+        options["mask"] = torch.arange(150, device=q.device) % 3 == 0
+        k[:, ~options["mask"]] = 3e3
+    want = differentiate(lambda q: reference.attention(q, k, v, **options), {"q": q.double()}, dout, dlse)
+    got = run(q, k, v, dout, dlse, deterministic=extra == "deterministic", **options)
+    assert_within("dq", got["dq"], want["dq"], 8 * UNIT[q.dtype])

@@ -1,6 +1,8 @@
 """Index values out of range are loud on every back end. The CPU raises at once. A kernel makes the rows concerned NaN,
 leaves the others right, and the next call raises, once."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.caches import rotary_tables
@@ -89,18 +91,15 @@ def test_a_length_past_the_cache_or_its_tables(backend, length, cause):
 def test_a_page_or_a_cache_row_out_of_range(general_backend, wrong, num_splits):
     backend = general_backend
     q, pages = backend.randn(2, 1, 2, 64), backend.randn(2, 6, 16, 1, 64)
+
+    def call(name, table, length):
+        lengths = backend.ints([length] * 2)
+        return attnkit.attention_with_kvcache(q, *pages, cache_seqlens=lengths, num_splits=num_splits, **{name: table})
+
     for name, good, length in (("block_table", [[0, 1, 2], [3, 4, 5]], 40), ("cache_batch_idx", [0, 3], 9)):
-
-        def call(table):
-            lengths = backend.ints([length] * 2)  # noqa: B023
-            return attnkit.attention_with_kvcache(
-                q, *pages, cache_seqlens=lengths, num_splits=num_splits, **{name: table}
-            )  # noqa: B023
-
-        table = backend.ints(good)
-        want = call(table)
+        want = call(name, table := backend.ints(good), length)
         table.view(-1)[-1 if name == "cache_batch_idx" else -2] = wrong
-        assert_only_spoiled(faulty(backend, lambda: call(table), name), want, 1)  # noqa: B023
+        assert_only_spoiled(faulty(backend, partial(call, name, table, length), name), want, 1)
 
 
 def test_padding_and_pages_that_no_query_sees_are_no_fault(general_backend):

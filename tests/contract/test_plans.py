@@ -25,9 +25,9 @@ def test_new_lengths_batch_sizes_and_offsets_are_not_planned_again(backend, monk
     def step(batch, queries, keys):
         check(*backend.qkv(Shape(batch, queries, keys, 2, 1)), causal=True, q_offset=keys // 3)
 
-    step(2, 130, 140)
+    step(3, 130, 140)
     monkeypatch.setattr(plan_cache, "traced_plan", None)
-    step(3, 137, 151)
+    step(4, 137, 151)
 
 
 def test_a_traced_function_agrees_with_plain_integers_or_declines():

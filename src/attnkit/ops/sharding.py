@@ -90,7 +90,7 @@ def _cuts(tensors: dict[str, Any], leader: str, axes: list[Axis]) -> list[Axis |
         cut = None
         for number, axis in enumerate(axes):
             dim, parts = _dim(axis, leader, x), ways[number] * x.device_mesh.size(at)
-            sizes = [y.shape[own] for name, y in tensors.items() if (own := _dim(axis, name, y)) is not None]
+            sizes = [y.shape[axis.inputs[name]] for name, y in tensors.items() if _dim(axis, name, y) is not None]
             is_shard = dim is not None and type(placement).__name__ == "Shard" and placement.dim == dim
             if is_shard and all(size % parts == 0 for size in sizes):
                 cut, ways[number] = axis, parts

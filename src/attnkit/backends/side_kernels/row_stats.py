@@ -9,11 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
+from attnkit.backends.common.centring import is_centred
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
 from attnkit.backends.common.softmax import shift_of
-from attnkit.backends.common.strided import Strided, by_row, load_rows, strided
+from attnkit.backends.common.strided import Strided, by_row, load_rows, plane, strided
 from attnkit.problem import Problem, Saved
 from attnkit.runtime.compiler import Long, Multiple
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -33,6 +34,8 @@ class RowStats(NamedTuple):
     """Between fields."""
     BLOCK: tl.constexpr
     FIELDS: tl.constexpr
+    CENTRED: tl.constexpr
+    """One more field follows, for each row's excess (see `centring.py`). It starts at minus the known sum."""
 
 
 def prepare_rows(
@@ -40,8 +43,9 @@ def prepare_rows(
 ) -> RowStats:
     """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, a power of 2)."""
     fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
-    buffer = plan.empty((fields, plane_count(problem, problem.heads), tiles, block), torch.float32)
-    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), tl.constexpr(block), tl.constexpr(fields))
+    centred = is_centred(problem)
+    buffer = plan.empty((fields + centred, plane_count(problem, problem.heads), tiles, block), torch.float32)
+    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), *map(tl.constexpr, (block, fields, centred)))
     width = next_power_of_2(problem.v_dim)
     shape = problem.batch_shape
     given = Saved(
@@ -52,8 +56,9 @@ def prepare_rows(
         lse_rest=by_row(saved.lse_rest, shape),
     )
     schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
-    # Only the units of the terms matter here. Leaving out the rest saves compiling for each of them.
-    terms = Terms(FOLDED=terms_of(problem).FOLDED)
+    # Only the terms' units and the sinks matter here. Leaving out the rest saves compiling for each of them.
+    terms = terms_of(problem)
+    terms = Terms(sinks=terms.sinks if centred else None, FOLDED=terms.FOLDED)
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
     arguments = (given, by_row(delta, shape), stats, cleared, bare_batch(problem), terms, schedule, tl.constexpr(width))
     launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
@@ -76,6 +81,11 @@ def load_stats(stats: RowStats, at: tl.tensor) -> tuple:
     """(shift, delta, rest) for the rows at these addresses in the first field. Without its field, rest is 0."""
     rest = tl.load(at + REST * stats.stride) if stats.FIELDS > REST else 0.0
     return tl.load(at + SHIFT * stats.stride), tl.load(at + DELTA * stats.stride), rest
+
+
+@triton.jit
+def excess_at(stats: RowStats, at: tl.tensor) -> tl.tensor:
+    return at + stats.FIELDS * stats.stride
 
 
 @triton.jit
@@ -118,11 +128,18 @@ def _prepare_rows(
         delta += tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
-    shift = tl.where(live, shift_of(_load(saved.lse, sequence, work.head, rows), terms), float("inf"))
+    lse, known = _load(saved.lse, sequence, work.head, rows), tl.zeros([stats.BLOCK], tl.float32)
+    shift, rest = tl.where(live, shift_of(lse, terms), float("inf")), 0.0
     if saved.dlse is not None:
-        delta -= _load(saved.dlse, sequence, work.head, rows)
+        known = _load(saved.dlse, sequence, work.head, rows)
+        delta -= known
     at = stats_origin(stats, batch, sequence, work.head) + rows
     tl.store(at + SHIFT * stats.stride, shift)
     tl.store(at + DELTA * stats.stride, tl.where(shift == float("inf"), 0.0, delta))
     if saved.lse_rest is not None:
-        tl.store(at + REST * stats.stride, _load(saved.lse_rest, sequence, work.head, rows) * LOG2E)
+        rest = _load(saved.lse_rest, sequence, work.head, rows)
+        tl.store(at + REST * stats.stride, rest * LOG2E)
+    if terms.sinks is not None:  # With the sink's own ds, which is -p * delta, the row would sum to dlse.
+        known += tl.exp(tl.load(plane(terms.sinks, sequence.batch, work.head)).to(tl.float32) - lse - rest) * delta
+    if stats.CENTRED:
+        tl.store(excess_at(stats, at), tl.where(shift == float("inf"), 0.0, -known))

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList, key_walk, query_walk, tile_of
+from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.dropout import dropped, keep_scale
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.positions import Positions, across, down
@@ -30,7 +31,7 @@ from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, prepare_rows, stats_origin
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, prepare_rows, stats_origin
 from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.backends.triton.loop_parts import (
@@ -55,7 +56,7 @@ from attnkit.backends.triton.operands import (
     operands_of,
     tiled,
 )
-from attnkit.backends.triton.tuning import choose_tiles
+from attnkit.backends.triton.tuning import choose_tiles, tile_width
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
@@ -76,9 +77,9 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
 
-    _query_gradient(plan, problem, shared, gradients)
     if problem.inputs.run_count is None:
         _key_gradients(plan, problem, shared, gradients)
+    _query_gradient(plan, problem, shared, gradients)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, saved.dout, stats, gradients.dbias)
 
@@ -98,6 +99,7 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
         *keys,
         schedule,
         config_of(problem, tiles.owned, tiles.streamed),
+        centring_of(problem, None if inputs.run_count else gradients.dv, tile_width(problem.dim)),
         tiled(problem, gradients.dq),
     )
     programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
@@ -131,6 +133,7 @@ def portable_dq(
     sparse: Sparse,
     schedule: Schedule,
     config: Config,
+    centring: Centring,
     result: Strided,
     sums: Sums,
 ) -> None:
@@ -139,7 +142,9 @@ def portable_dq(
         work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, config.QUERIES)
         sequence, row = open_sequence(batch, work.sequence), work.tile * config.QUERIES
         if row < sequence.queries:
-            _query_tile(x, stats, batch, terms, listed, sparse, config, result, sums, sequence, work.head, row)
+            _query_tile(
+                x, stats, batch, terms, listed, sparse, config, centring, result, sums, sequence, work.head, row
+            )
 
 
 @triton.jit
@@ -151,6 +156,7 @@ def _query_tile(
     listed: TileList,
     sparse: Sparse,
     config: Config,
+    centring: Centring,
     result: Strided,
     sums: Sums,
     sequence: Sequence,
@@ -166,6 +172,7 @@ def _query_tile(
     walk = key_walk(listed, sequence, head, row, config.QUERIES, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
+    excess = tl.zeros([config.QUERIES, 1], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
@@ -179,6 +186,8 @@ def _query_tile(
             ds = score_gradient(p, dp, delta, terms, keep)
             ds = modify_backward(ds, terms, chain).to(q.dtype)
             dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
+            if stats.CENTRED:
+                excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
                 target = head if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
@@ -188,8 +197,11 @@ def _query_tile(
                 if sums.IN_TURN:
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
-    dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
     columns = tl.arange(0, config.D)[None, :]
+    if stats.CENTRED:
+        excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, head) + rows))
+        dq -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
+    dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
     store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq)
 
 

@@ -80,7 +80,7 @@ def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Col
     tensors = {"q": saved["q"], **saved, "dout": torch.zeros_like(saved["out"]) if dout is None else dout}
     if dlse is not None:
         tensors["dlse"] = dlse
-    return gradients(tensors, settings, wanted)
+    return gradients(tensors, {**settings, "whole_rows": True}, wanted)
 
 
 forward = Operator(

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from torch import Tensor
 
 from attnkit.ops.define import Derivative, Operator, Results, stacked
+from attnkit.ops.sharding import Axis
 from attnkit.ops.softmax import planner
-from attnkit.ops.softmax.grid import AxisRun
 from attnkit.runtime import plan_cache
 from attnkit.runtime.plan_cache import Settings, Tensors
 
@@ -35,8 +35,8 @@ def _fake_backward(tensors: Tensors, settings: Settings) -> Results:
     return x.new_empty(x.shape), None if dtype is None else x.new_empty(settings["dbias_shape"], dtype=dtype)
 
 
-def _axes(tensors: Tensors, settings: Settings) -> list[AxisRun]:
-    return [AxisRun(dict.fromkeys(("x", "mask", "bias"), axis), (axis,)) for axis in range(-tensors["x"].ndim, -1)]
+def _axes(tensors: Tensors, settings: Settings) -> list[Axis]:
+    return [Axis(dict.fromkeys(("x", "mask", "bias"), axis), (axis,)) for axis in range(-tensors["x"].ndim, -1)]
 
 
 def _batched(tensors: Tensors, mapped: Collection[str], size: int) -> Tensors | None:

@@ -1,0 +1,59 @@
+"""Keeps dq accurate where the keys share an offset, as those of trained models do.
+
+A row of ds sums to a known number, mostly 0, so an offset in k should leave dq = ds k alone. But ds is rounded to 16
+bits, and its delta comes from a rounded output. The row's *excess* over the known sum then meets the whole offset, which
+may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from dq.
+Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.sequences import Sequence, key_origin
+from attnkit.backends.common.strided import Strided, load_rows, strided
+from attnkit.problem import SHIFTED_SCORES, Problem
+from attnkit.runtime.view import View
+
+SAMPLE = tl.constexpr(32)
+"""Keys to a centre. If there is no offset, their mean's noise adds 2% to dq's error."""
+PROBE = tl.constexpr(8)
+"""The channels of dv that tell whether any query attends to a key."""
+
+
+class Centring(NamedTuple):
+    k: Strided  # (..., Hk, Sk, D)
+    dv: Strided | None
+    """(..., Hk, Sk, Dv), if it is complete by then. A key that is hidden from all may hold anything."""
+
+
+def is_centred(problem: Problem) -> bool:
+    """The sum is not known for some of a row's keys, nor behind a term such as a softcap, which weighs each ds."""
+    known = problem.options.whole_rows and problem.features <= SHIFTED_SCORES | {"fill_masked"}
+    return known and problem.dtype.itemsize == 2
+
+
+def centring_of(problem: Problem, dv: View | None, width: int) -> Centring | None:
+    if not is_centred(problem):
+        return None
+    return Centring(strided(problem.inputs.k, problem.batch_shape, width), dv and strided(dv, problem.batch_shape, 8))
+
+
+@triton.jit
+def key_centre(
+    centring: Centring, sequence: Sequence, kv_head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, columns: tl.tensor
+) -> tl.tensor:
+    """[1, n]: the mean of some keys, evenly spaced over those that ROWS queries from `row` can see."""
+    start = tl.maximum(sequence.key_start, row + sequence.behind)
+    span = tl.minimum(sequence.key_end, tl.minimum(row + ROWS, sequence.queries) + sequence.ahead) - start
+    keys = start + ((2 * tl.arange(0, SAMPLE)[:, None] + 1).to(tl.int64) * span // (2 * SAMPLE)).to(tl.int32)
+    live = keys * 0 < span
+    k = load_rows(centring.k, key_origin(centring.k, sequence, kv_head), keys, columns, live).to(tl.float32)
+    if centring.dv is not None:
+        dv = load_rows(
+            centring.dv, key_origin(centring.dv, sequence, kv_head), keys, tl.arange(0, PROBE)[None, :], live
+        )
+        live = tl.max((dv != 0).to(tl.int32), 1, keep_dims=True) != 0
+    total = tl.sum(tl.where(live & (tl.abs(k) < float("inf")), k, 0.0), 0, keep_dims=True)
+    return total / tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
