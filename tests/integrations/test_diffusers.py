@@ -108,6 +108,53 @@ def test_sla_gives_each_self_attention_layer_weights_that_train(wan):
     assert set(model.state_dict()) == before
 
 
+def train_a_step(run, optimizer):
+    optimizer.zero_grad()
+    run().square().mean().backward()
+    optimizer.step()
+
+
+def sla_optimizer(model):
+    return torch.optim.Adam([x for name, x in model.named_parameters() if ".sla." in name], lr=0.1)
+
+
+def test_trained_sla_weights_outlive_the_patch(wan):
+    model, run = wan
+    fresh, dense = copy.deepcopy(model), run()
+    with patch(model, "sla", topk=0.5):
+        untrained = run()
+        train_a_step(run, sla_optimizer(model))
+        trained, inside = run(), copy.deepcopy(model.state_dict())
+    assert distance(trained, untrained) > 0.01
+    assert torch.equal(run(), dense)
+    torch.testing.assert_close(model.state_dict(), inside, atol=0, rtol=0)
+
+    model.load_state_dict(fresh.state_dict())  # it has no SLA weights
+    with patch(model):
+        assert distance(run(), dense) < 1e-4
+    with patch(model, "sla", topk=0.5):
+        assert torch.equal(run(), trained)
+        with pytest.raises(RuntimeError, match="Missing key"):
+            model.load_state_dict(fresh.state_dict())
+    with patch(model, "sla", topk=1.0):
+        assert distance(run(), trained) > 0.01
+    with patch(fresh, "sla", topk=0.5):
+        fresh.load_state_dict(model.state_dict())
+        assert torch.equal(run(fresh), trained)
+
+
+def test_an_optimizer_serves_from_one_patch_to_the_next(wan):
+    model, run = wan
+    with patch(model, "sla", topk=0.5):
+        optimizer, before = sla_optimizer(model), run()
+    for _ in range(2):
+        with patch(model, "sla", topk=0.5):
+            train_a_step(run, optimizer)
+            after = run()
+        assert distance(after, before) > 0.01
+        before = after
+
+
 def test_sla_refuses_a_mask(wan, device):
     layer = wan[0].blocks[0].attn1
     with patch(layer, "sla", topk=0.5), pytest.raises(ValueError, match="asks for a mask"):

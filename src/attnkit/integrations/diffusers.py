@@ -28,7 +28,7 @@ def patch(model: nn.Module, mode: Mode = "dense", **sla_options: Any) -> "Patch"
         model: A module such as `pipe.transformer` or `pipe.unet`, or any part of one.
         mode: What self-attention runs: "dense", "fp8" or "sla". Cross-attention is always dense.
         sla_options: For "sla", the arguments of `attnkit.nn.SparseLinearAttention` after `head_dim`. Each
-            self-attention layer gets its own, as the submodule `sla`.
+            self-attention layer gets its own, as the submodule `sla`, with the weights of an earlier patch if any.
     """
     require("diffusers")
     if not isinstance(model, nn.Module):
@@ -58,7 +58,7 @@ class Patch:
         self._forwards = forwards
 
     def remove(self) -> None:
-        """Restores the layers, and drops their SLA modules."""
+        """Restores the layers. SLA weights that are no longer zero stay in the model."""
         while self._forwards:
             self._forwards.pop().remove()
 
@@ -90,6 +90,7 @@ class _Forward:
         if hasattr(self.processor, "_attention_backend"):
             self.processor._attention_backend = AttentionBackendName.NATIVE
         if self.sla is not None:
+            vars(self.layer).pop("sla", None)
             self.layer.sla = self.sla
 
     def remove(self) -> None:
@@ -102,7 +103,7 @@ class _Forward:
         if hasattr(self.processor, "_attention_backend"):
             self.processor._attention_backend = self.backend
         if self.sla is not None:
-            del self.layer.sla
+            _set_aside(self.layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.active:
@@ -156,7 +157,28 @@ def _sla_for(layer: Any, options: dict[str, Any]) -> nn.Module:
         head_dim = layer.inner_dim // layer.heads
     elif (head_dim := getattr(layer, "head_dim", None)) is None:
         raise ValueError(f"{type(layer).__name__} has neither head_dim nor inner_dim and heads, which size SLA")
-    return SparseLinearAttention(head_dim, **options).to(next(layer.parameters()).device).train(layer.training)
+    sla, earlier = SparseLinearAttention(head_dim, **options), getattr(layer, "sla", None)
+    if isinstance(earlier, SparseLinearAttention):
+        sla.proj_l = earlier.proj_l  # the same parameters, which an optimizer may hold
+    elif earlier is not None:
+        raise ValueError(f"{type(layer).__name__} already has an attribute sla, a {type(earlier).__name__}")
+    return sla.to(next(layer.parameters()).device).train(layer.training)
+
+
+def _set_aside(layer: Any) -> None:
+    """Keeps a layer's SLA weights for a later patch. Those that hold nothing leave its state dict meanwhile."""
+    sla = layer.sla
+    if any(weight.is_meta or weight.any() for weight in sla.parameters()):  # offloaded weights may hold anything
+        sla.register_load_state_dict_pre_hook(_keep_what_is_missing)
+    else:
+        del layer.sla
+        vars(layer)["sla"] = sla
+
+
+def _keep_what_is_missing(sla: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A model that is not patched takes a checkpoint with no SLA weights."""
+    for name, weight in sla.state_dict(prefix=prefix).items():
+        state.setdefault(name, weight)
 
 
 class _Catch(TorchFunctionMode):
