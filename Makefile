@@ -7,17 +7,21 @@ INSTALL := install --quiet --constraint $(CURDIR)/constraints.txt
 OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
 SIDE_TRITON := $(abspath $(VENV))/triton-$(NEWEST_TRITON)
+NEWEST_TRANSFORMERS := 5.27.1
+SIDE_TRANSFORMERS := $(abspath $(VENV))/transformers-$(NEWEST_TRANSFORMERS)
+# What that release imports beyond the packages in .venv.
+TRANSFORMERS_NEEDS := huggingface_hub==2.8.0 httpx2==2.18.2 httpcore2==2.18.2 truststore==0.10.5
 ON_LINUX := ; sys_platform == 'linux'
 
 # A file's tests stay on one worker, so that its models and processes are set up once. Workers share one GPU.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint pytest compile-matrix test-install
+.PHONY: demo test lint pytest compile-matrix newest-transformers sweep-transformers test-install
 
 demo: $(VENV)/.runtime
 	$(BIN)/attnkit demo
 
-test: lint pytest compile-matrix
+test: lint pytest compile-matrix newest-transformers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,6 +35,16 @@ pytest: $(VENV)/.dev
 # Gluon changes from one release of Triton to the next, so the Hopper kernels are also compiled with the newest.
 compile-matrix: $(VENV)/.dev $(SIDE_TRITON)/.installed
 	PYTHONPATH=$(SIDE_TRITON) $(PYTEST) --dist load tests/compile -m hopper
+
+# transformers changes how it builds masks, so the integration's tests also run on its newest release.
+newest-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed
+	PYTHONPATH=$(SIDE_TRANSFORMERS) $(PYTEST) --dist load tests/integrations/test_transformers.py \
+		tests/integrations/test_transformers_rules.py
+
+# Every text architecture against eager attention, on both releases. It is no part of `make test`.
+sweep-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed
+	$(BIN)/python tests/integrations/sweep_transformers.py
+	PYTHONPATH=$(SIDE_TRANSFORMERS) $(BIN)/python tests/integrations/sweep_transformers.py
 
 # Installs a wheel, and the last commit by its git URL, each in a new environment outside the checkout.
 test-install:
@@ -56,4 +70,10 @@ $(VENV)/.dev: $(VENV)/.runtime
 
 $(SIDE_TRITON)/.installed: | $(VENV)/.runtime
 	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target $(SIDE_TRITON) "triton==$(NEWEST_TRITON)"
+	touch $@
+
+# No constraints here: they pin the releases that these stand beside.
+$(SIDE_TRANSFORMERS)/.installed: | $(VENV)/.runtime
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(SIDE_TRANSFORMERS) \
+		"transformers==$(NEWEST_TRANSFORMERS)" $(TRANSFORMERS_NEEDS)
 	touch $@

@@ -34,7 +34,11 @@ CONFIGS = {
     "llama4_text": dict(DECODER, attention_chunk_size=WINDOW, moe_layers=[], intermediate_size_mlp=64),
     "doge": DECODER,
     "bloom": dict(SIZES, **TOKENS),
+    "gpt_bigcode": dict(SIZES, **TOKENS),
+    "falcon": dict(SIZES, **TOKENS),
+    "gptj": dict(SIZES, **TOKENS, rotary_dim=8),
     "bert": dict(SIZES, intermediate_size=64),
+    "roberta": dict(SIZES, intermediate_size=64),
     "modernbert": dict(SIZES, **TOKENS, intermediate_size=64, local_attention=8, cls_token_id=1, sep_token_id=2),
     "t5": {
         "vocab_size": VOCABULARY,
@@ -46,7 +50,7 @@ CONFIGS = {
         "decoder_start_token_id": 0,
     },
 }
-HEADS = {"bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}
+HEADS = {"bert": "MaskedLM", "roberta": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
 DOCUMENTS = [[5, 1, 11, 7], [14, 10]]
 
@@ -110,7 +114,8 @@ def one_by_one(model, tokens, documents):
     parts = [
         part for row, lengths in zip(tokens, documents, strict=False) for part in row[: sum(lengths)].split(lengths)
     ]
-    return with_gradients(model, torch.cat([model(part[None]).logits[0] for part in parts]))
+    logits = [model(part[None], position_ids=positions_of([[len(part)]], part.device)).logits[0] for part in parts]
+    return with_gradients(model, torch.cat(logits))
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right", "holes"])
@@ -182,7 +187,7 @@ def test_a_prompt_fed_in_pieces_without_a_mask(models, tokens, kind, static):
 
 
 @pytest.mark.parametrize("given", ["no cache", "cache", "mask of ones", "cu_seq_lens"])
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gpt2", "gpt_bigcode", "roberta", "modernbert"])
 def test_packed_documents_do_not_see_each_other(models, tokens, device, calls, kind, given):
     ours, eager = models(kind)
     edges = torch.tensor([0, *DOCUMENTS[0], *DOCUMENTS[1]], device=device).cumsum(0)
@@ -194,7 +199,133 @@ def test_packed_documents_do_not_see_each_other(models, tokens, device, calls, k
     }[given]
     logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device), **extra).logits
     assert_same(with_gradients(ours, logits.flatten(0, 1)), one_by_one(eager, tokens, DOCUMENTS))
+    assert len(calls) == 2
     assert all(inputs.mask is None and torch.equal(inputs.cu_seqlens_q, edges) for inputs, _ in calls)
+
+
+@pytest.mark.parametrize("given", ["no cache", "cache", "cu_seq_lens"])
+def test_chunks_start_anew_in_each_document(models, tokens, device, calls, given):
+    ours, eager = models("llama4_text")
+    edges = torch.tensor([0, *DOCUMENTS[0], *DOCUMENTS[1]], device=device).cumsum(0)
+    extra = {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges} if given == "cu_seq_lens" else {}
+    logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device), use_cache=given == "cache", **extra).logits
+    assert_same(with_gradients(ours, logits.flatten(0, 1)), one_by_one(eager, tokens, DOCUMENTS))
+    assert [inputs.mask for inputs, _ in calls] == [None] * 2
+
+
+@pytest.mark.parametrize("kind", ["doge", "falcon", "gptj"])
+def test_packed_documents_in_a_model_that_computes_with_its_mask(models, tokens, device, kind):
+    ours, eager = models(kind)
+    with pytest.warns(UserWarning, match="computes with its attention mask"):
+        logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device)).logits
+    torch.testing.assert_close(logits.flatten(0, 1), one_by_one(eager, tokens, DOCUMENTS)[0], atol=2e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_packed_documents_in_a_static_cache(models, tokens, device):
+    ours, eager = models("llama")
+    positions, cache = positions_of(DOCUMENTS, device), transformers.StaticCache(ours.config, 40)
+    expected = eager(tokens[:2], position_ids=positions, use_cache=False).logits
+    for _ in range(2):
+        logits = ours(tokens[:2], position_ids=positions, past_key_values=cache).logits
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+        cache.reset()
+
+
+@pytest.mark.parametrize("overlay", [None, lambda batch, head, query, key: key == query + 1], ids=["plain", "overlay"])
+def test_packed_documents_under_a_mask_made_beforehand(models, tokens, device, overlay):
+    def logits(model, tokens, positions):
+        embeddings = model.get_input_embeddings()(tokens)
+        mask = transformers.masking_utils.create_causal_mask(model.config, embeddings, None, None, None, overlay)
+        return model(tokens, attention_mask=mask, position_ids=positions).logits
+
+    ours, eager = models("llama")
+    apart = torch.cat([logits(eager, part, None) for part in tokens[:1].split(DOCUMENTS[0], 1)], 1)
+    torch.testing.assert_close(logits(ours, tokens[:1], positions_of(DOCUMENTS[:1], device)), apart, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_without_a_mask_follow_positions_that_change_in_place(device, mode):
+    attend, layers = transformers.AttentionInterface()["attnkit"], [torch.nn.Module(), torch.nn.Module()]
+    with mode():
+        x, positions = torch.randn(1, 2, LENGTH, 16, device=device), positions_of([[LENGTH]], device)
+        for lengths in ([LENGTH], *DOCUMENTS):
+            positions.copy_(positions_of([lengths], device))
+            apart = [torch.nn.functional.scaled_dot_product_attention(y, y, y) for y in x.split(lengths, 2)]
+            for layer in layers:
+                out, _ = attend(layer, x, x, x, None, position_ids=positions)
+                torch.testing.assert_close(out.transpose(1, 2), torch.cat(apart, 2), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_decoders_documents_do_not_part_the_encoders_keys(models, tokens, device, padded):
+    ours, eager = (model.base_model for model in models("bert", is_decoder=True, add_cross_attention=True))
+    source = {"encoder_hidden_states": torch.randn(1, LENGTH, 64, device=device)}
+    if padded:
+        source["encoder_attention_mask"] = padding("right", device)[1:2]
+    packed = ours(tokens[:1], position_ids=positions_of(DOCUMENTS[:1], device), **source)[0]
+    apart = torch.cat([eager(part, **source)[0] for part in tokens[:1].split(DOCUMENTS[0], 1)], 1)
+    torch.testing.assert_close(packed, apart, atol=2e-4, rtol=0)
+
+
+def test_positions_that_a_model_gives_its_padding_are_no_documents(tokens, device):
+    config = transformers.LiltConfig(**SIZES | {"hidden_size": 96}, intermediate_size=64)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").to(device).eval()
+    tokens[:, -3:] = config.pad_token_id
+    expected = model(tokens)[0]
+    model.config._attn_implementation = "attnkit"
+    torch.testing.assert_close(model(tokens)[0], expected)
+
+
+def test_bridgetower_is_not_causal_for_all_that_its_layers_say(tokens, device, calls):
+    text = dict(SIZES, intermediate_size=64)
+    vision = {"hidden_size": 64, "num_hidden_layers": 2, "image_size": 32, "patch_size": 8}
+    config = transformers.BridgeTowerConfig(
+        text_config=text, vision_config=vision, hidden_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").to(device).eval()
+    inputs = {"input_ids": tokens, "pixel_values": torch.randn(3, 3, 32, 32, device=device)}
+    expected = model(**inputs)
+    model.set_attn_implementation("attnkit")
+    result = model(**inputs)
+    assert calls
+    for name in ("text_features", "image_features"):
+        torch.testing.assert_close(result[name], expected[name], atol=2e-4, rtol=0)
+
+
+def attentions(result):
+    return [x for name in result if name.endswith("attentions") for x in result[name]]
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "gpt2", "t5"])
+def test_output_attentions_and_a_loss_on_them(models, device, kind):
+    tokens = torch.randint(3, VOCABULARY, (2, 140), device=device)  # more keys than the backward takes at once
+    inputs = {"attention_mask": (torch.arange(140) < torch.tensor([[140], [135]])).long().to(device)}
+    if kind == "t5":
+        inputs["decoder_input_ids"] = tokens[:, :1]
+    results = []
+    for model in models(kind):
+        weights = attentions(model(tokens, output_attentions=True, **inputs))
+        assert len(weights) == (6 if kind == "t5" else 2)
+        results.append(with_gradients(model, torch.cat([x.flatten() for x in weights])))
+    assert_same(*results)
+
+
+def test_output_attentions_of_packed_documents(models, tokens, device):
+    inputs = {"input_ids": tokens[:2], "position_ids": positions_of(DOCUMENTS, device), "output_attentions": True}
+    ours, eager = models("mistral")
+    torch.testing.assert_close(
+        attentions(ours(**inputs)), attentions(eager(**inputs, use_cache=False)), atol=1e-4, rtol=0
+    )
+
+
+def test_output_attentions_are_those_that_dropout_left(device):
+    q, k, v = (torch.randn(2, 2, 9, 16, device=device, requires_grad=True) for _ in range(3))
+    attend = transformers.AttentionInterface()["attnkit"]
+    out, weights = attend(torch.nn.Module(), q, k, v, None, dropout=0.4, output_attentions=True)
+    assert 0.25 < (weights == 0).float().mean() < 0.55
+    results = [(x, *torch.autograd.grad(x.square().sum(), (q, k, v))) for x in (out.transpose(1, 2), weights @ v)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("gap", [0, 10, LENGTH - 4], ids=["left", "hole", "right"])
@@ -256,7 +387,7 @@ def test_a_decoder_used_as_an_encoder(models, tokens, device):
         assert_agree(models("llama"), input_ids=tokens, attention_mask=mask, is_causal=False)
 
 
-@pytest.mark.parametrize("kind", ["doge", "bloom"])
+@pytest.mark.parametrize("kind", ["doge", "bloom", "falcon", "gptj"])
 def test_a_model_that_computes_with_its_mask_gets_the_eager_one(models, tokens, device, kind):
     mask = padding("left", device)
     with pytest.warns(UserWarning, match="computes with its attention mask"):
@@ -329,12 +460,23 @@ def test_more_layers_cost_no_more_host_reads(models, tokens, device, monkeypatch
     assert 0 < counts[0] == counts[1]
 
 
-@pytest.mark.parametrize(
-    ("keyword", "message"), [("output_attentions", "stores no weights"), ("indices", "picks keys for each query")]
-)
-def test_what_is_not_offered_raises(models, tokens, keyword, message):
-    with pytest.raises(ValueError, match=message):
-        models("llama")[0](tokens, **{keyword: True})
+@pytest.mark.parametrize("kind", ["llama", "roberta"])
+@pytest.mark.parametrize("documents", [[LENGTH], DOCUMENTS[0]], ids=["one", "packed"])
+def test_positions_are_read_once_for_all_layers(models, tokens, device, monkeypatch, kind, documents):
+    for module in ("layer", "packing"):
+        monkeypatch.setattr(f"attnkit.integrations.transformers.{module}.attention", lambda q, k, v, **options: q)
+    counts = []
+    for layers in (2, 6):
+        model, _ = models(kind, num_hidden_layers=layers)
+        with HostReads() as reads:
+            model(tokens[:1], position_ids=positions_of([documents], device))
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
+
+
+def test_keys_picked_for_each_query_are_refused(models, tokens):
+    with pytest.raises(ValueError, match="picks keys for each query"):
+        models("llama")[0](tokens, indices=True)
 
 
 @pytest.mark.parametrize("queries", [1, 5])
@@ -377,6 +519,13 @@ def test_a_compiled_decoding_step(models, tokens, device, one_graph):
     config._compile_all_devices = True
     pair = models("llama", num_hidden_layers=1)
     assert_generate_alike(pair, tokens, padding("left", device), cache_implementation="static", compile_config=config)
+
+
+def test_a_graph_parts_documents_under_a_dense_mask(models, tokens, device, one_graph):
+    ours, eager = models("mistral", num_hidden_layers=1)
+    ours.compile(**one_graph)
+    logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device)).logits
+    assert_same(with_gradients(ours, logits.flatten(0, 1)), one_by_one(eager, tokens, DOCUMENTS))
 
 
 def test_a_graph_refuses_documents_that_it_cannot_part(models, tokens, one_graph):

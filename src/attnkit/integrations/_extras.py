@@ -1,9 +1,16 @@
-"""The message for an optional library that is missing."""
+"""The messages for an optional library that is missing or too old."""
 
+import importlib
 import importlib.util
 
+from torch.torch_version import TorchVersion
 
-def require(extra: str) -> None:
+
+def require(extra: str, oldest: tuple[int, int] | None = None) -> None:
     """Each extra is named after its library."""
+    advice = f"pip install 'attnkit[{extra}]'"
     if importlib.util.find_spec(extra) is None:
-        raise ModuleNotFoundError(f"{extra} is not installed; get it with: pip install 'attnkit[{extra}]'", name=extra)
+        raise ModuleNotFoundError(f"{extra} is not installed; get it with: {advice}", name=extra)
+    if oldest is not None and TorchVersion(found := importlib.import_module(extra).__version__) < oldest:
+        needed = ".".join(map(str, oldest))
+        raise ImportError(f"{extra} is {found}; attnkit needs {needed} or later: {advice}", name=extra)

@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.import_utils import is_tracing
 
 from attnkit import attention
+from attnkit.integrations.transformers import families, positions
 from attnkit.integrations.transformers.masks import LazyMask
-from attnkit.integrations.transformers.packing import attend_packed, edges_from_positions
+from attnkit.integrations.transformers.packing import attend_packed, documents_of, documents_within, masked_apart
 from attnkit.integrations.transformers.ranges import Ranges
+from attnkit.integrations.transformers.weights import attend_with_weights
 
 
 def attend(
@@ -34,13 +37,11 @@ def attend(
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
     **_: Any,  # a model passes on whatever keywords it was called with
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """The function for `AttentionInterface`: from (B, H, S, D) to (B, Sq, H, Dv).
 
     As in eager attention, a mask has the last word: `is_causal` and `sliding_window` count only without one.
     """
-    if output_attentions:
-        raise ValueError("output_attentions is True, and attnkit stores no weights; use attn_implementation='eager'")
     if indices is not None or block_indices is not None:
         raise ValueError(
             f"{type(module).__name__} picks keys for each query (indices or block_indices), which attnkit does not "
@@ -51,17 +52,22 @@ def attend(
         query = query.expand(batch, -1, -1, -1)
 
     ranges: Ranges | None = getattr(attention_mask, "attnkit_ranges", None)
+    hint = position_ids if queries == keys and queries > 1 and cu_seq_lens_q is None else None
     edges = None
     if ranges is not None and ranges.shape == (batch, queries, keys):
-        if ranges.may_be_packed and cu_seq_lens_q is None and position_ids is not None:
-            _read_positions(ranges, position_ids)
-        options, edges = ranges.options.copy(), ranges.edges
+        options = ranges.options.copy()
+        if hint is not None and ranges.may_be_packed and positions.number_tokens(hint, batch, queries):
+            options = _read_positions(ranges, hint, module, options)
+        edges = ranges.edges
     elif attention_mask is not None:
         mask = attention_mask.elements() if isinstance(attention_mask, LazyMask) else attention_mask
         options = {"bias" if mask.requires_grad else "mask": mask}
     else:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _without_mask(causal, sliding_window, top_left=queries > 1 and cu_seq_lens_q is None)
+        causal = families.is_causal(module) if is_causal is None else is_causal
+        options = _without_mask(causal, sliding_window, top_left=1 < queries != keys and cu_seq_lens_q is None)
+        if hint is not None and positions.number_tokens(hint, batch, queries):
+            if not families.is_cross_attention(module, causal):
+                edges = positions.remembered_edges_in(hint, batch, module)
 
     options["scale"] = scaling
     if dropout:
@@ -75,23 +81,41 @@ def attend(
     if deterministic:
         options["deterministic"] = True
 
-    edges = edges if cu_seq_lens_q is None else cu_seq_lens_q.to(query.device)
-    if queries == 1 and edges is None:  # both layouts of the output are then the same memory, which saves two views
+    output_attentions = output_attentions or families.weights_are_recorded()
+    if queries == 1 and cu_seq_lens_q is None and not output_attentions:
+        # Both layouts of the output are the same memory here, which saves two views.
         return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
+
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if edges is None:
-        return attention(q, k, v, **options), None
-    return attend_packed(q, k, v, edges, edges if cu_seq_lens_k is None else cu_seq_lens_k.to(k.device), options), None
+    k_edges = edges
+    if cu_seq_lens_q is not None:
+        if "q_offset" in options:
+            raise ValueError("cu_seq_lens_q is given with a static cache; expected packed documents with no cache")
+        if ranges is not None and ranges.chunked and edges is not None:
+            edges = k_edges = torch.cat((edges, cu_seq_lens_q.to(edges))).sort().values
+        else:
+            edges = cu_seq_lens_q.to(q.device)
+            k_edges = edges if cu_seq_lens_k is None else cu_seq_lens_k.to(k.device)
+    if edges is not None and k_edges is not None:
+        if not (output_attentions or "mask" in options or "bias" in options):  # all these are indexed by row
+            return attend_packed(q, k, v, edges, k_edges, options), None
+        options = masked_apart(options, documents_within(edges, batch, queries), documents_within(k_edges, batch, keys))
+    return attend_with_weights(q, k, v, options) if output_attentions else (attention(q, k, v, **options), None)
 
 
-def _read_positions(ranges: Ranges, positions: Tensor) -> None:
-    """transformers looks for packed documents only if there is no cache and no padding mask. This covers the rest."""
+def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """For a mask that was made without them: ahead of the forward pass, or in a graph."""
     batch, queries, _ = ranges.shape
-    if positions.dim() != 2 or positions.shape[1] != queries:  # coordinates in an image or a video
-        return
-    edges = edges_from_positions(positions, ranges.present, batch)
-    if not torch.compiler.is_compiling():  # in a graph there are none, and a checkpointed layer may change no input
+    dense = "mask" in options and options["mask"].shape[2] == queries
+    if families.is_cross_attention(module, dense or "causal" in options):
+        return options
+    if dense and is_tracing(position_ids):
+        documents = documents_of(positions.breaks_in(position_ids, ranges.present, batch))
+        return masked_apart(options, documents, documents)
+    edges = positions.edges_in(position_ids, ranges.present, batch)
+    if not is_tracing(position_ids):  # in a graph there are none, and a checkpointed layer may change no input
         ranges.edges, ranges.may_be_packed = edges, False
+    return options
 
 
 def _without_mask(causal: bool, window: int | tuple[int, int] | None, top_left: bool) -> dict[str, Any]:

@@ -12,9 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask
+from transformers.masking_utils import (
+    and_masks,
+    bidirectional_mask_function,
+    causal_mask_function,
+    eager_mask,
+    packed_sequence_mask_function,
+)
+from transformers.utils.import_utils import is_tracing
 
-from attnkit.integrations.transformers.ranges import Ranges, Rule, describe
+from attnkit.integrations.transformers.packing import documents_of
+from attnkit.integrations.transformers.positions import breaks_in, number_tokens, positions_of_caller
+from attnkit.integrations.transformers.ranges import Ranges, describe, present_keys
+from attnkit.integrations.transformers.rules import Rule
 
 # What models, autograd and the compiler ask of a tensor without reading its elements.
 _METADATA = frozenset(
@@ -38,11 +48,21 @@ def create_mask(
 ) -> Tensor | None:
     """The function for `AttentionMaskInterface`."""
     shape = (batch_size, q_length, kv_length)
-    ranges = describe(mask_function, shape, q_offset, kv_offset, attention_mask)
+    present = present_keys(attention_mask, batch_size, kv_length, kv_offset)
+    may_be_packed = 1 < q_length == kv_length
+    # transformers looks for packed documents only if there is no cache and no padding mask. This covers the rest.
+    if q_length > 1 and not is_tracing(present) and not kv_offset and not q_offset:
+        positions, is_cross = positions_of_caller()
+        if is_cross:
+            may_be_packed = False
+        elif q_length <= kv_length and number_tokens(positions, batch_size, q_length) and not is_tracing(positions):
+            mask_function, may_be_packed = _parted(mask_function, positions.to(device), present, shape), False
+
+    ranges = describe(mask_function, shape, q_offset, kv_offset, present)
     hides_nothing = mask_function is bidirectional_mask_function and ranges is not None and not ranges.options
     if hides_nothing and hints.get("allow_is_bidirectional_skip"):
         return None
-    dense = functools.partial(
+    dense: Callable[[], Tensor] = functools.partial(
         eager_mask,
         *shape,
         q_offset=q_offset.clone() if isinstance(q_offset, Tensor) else q_offset,  # a static cache advances it in place
@@ -53,8 +73,12 @@ def create_mask(
         device=device,
         use_vmap=hints.get("use_vmap", False),
     )
-    if ranges is None:
-        return dense()
+    if ranges is None:  # the one case in which the kernels read a mask function's elements
+        mask = dense()
+        if not may_be_packed:
+            return mask
+        ranges, dense = Ranges(shape, {"mask": mask}, present), mask.detach
+    ranges.may_be_packed = may_be_packed and ranges.edges is None and "q_offset" not in ranges.options
     # The compiler wants a plain tensor. Inside a graph, unused elements are never computed; and a static cache's
     # decoding step, which `generate` hands to a compiled model, has only one row.
     if torch.compiler.is_compiling() or (q_length == 1 and not hints.get("allow_is_causal_skip", True)):
@@ -62,6 +86,16 @@ def create_mask(
         mask.attnkit_ranges = ranges
         return mask
     return LazyMask.of(ranges, dense, dtype, device)
+
+
+def _parted(rule: Rule, positions: Tensor, present: Tensor | None, shape: tuple[int, int, int]) -> Rule:
+    """`rule`, kept within each packed document. Keys past the last query are a static cache's empty slots."""
+    batch, queries, keys = shape
+    breaks = breaks_in(positions, None if present is None else present[:, :queries], batch)
+    if not breaks.any():
+        return rule
+    documents = documents_of(torch.nn.functional.pad(breaks, (0, keys - queries)))
+    return and_masks(rule, packed_sequence_mask_function(documents))
 
 
 class LazyMask(Tensor):

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from attnkit import attention
 
@@ -15,31 +14,26 @@ def edges_of(breaks: Tensor) -> Tensor:
     return torch.nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0]
 
 
-def edges_from_positions(positions: Tensor, present: Tensor | None, batch: int) -> Tensor | None:
-    """A document starts where a row goes back to its lowest position. None if no row does."""
-    if present is None:
-        breaks = positions[:, 1:] == positions.amin(1, keepdim=True)
-    else:  # the positions of padding mean nothing
-        lowest = torch.where(present, positions, positions.amax()).amin(1, keepdim=True)
-        breaks = (positions[:, 1:] == lowest) & present[:, 1:] & present.cumsum(1)[:, :-1].bool()
-    if is_tracing(breaks):
-        torch._assert_async(
-            ~breaks.any(), "position_ids hold packed documents; in a graph, attnkit needs cu_seq_lens_q to part them"
-        )
-        return None
-    return edges_of(breaks.expand(batch, -1)) if breaks.any() else None
+def documents_of(breaks: Tensor) -> Tensor:
+    """Each token's document, (B, S)."""
+    return torch.nn.functional.pad(breaks, (1, 0)).cumsum(1)
+
+
+def documents_within(edges: Tensor, batch: int, length: int) -> Tensor:
+    """The same from `cu_seqlens`."""
+    return torch.bucketize(torch.arange(batch * length, device=edges.device), edges, right=True).view(batch, length)
+
+
+def masked_apart(options: dict[str, Any], q_documents: Tensor, k_documents: Tensor) -> dict[str, Any]:
+    """`options`, with a dense mask between the documents."""
+    same = q_documents[:, None, :, None] == k_documents[:, None, None]
+    mask = options.get("mask", same)
+    return {**options, "mask": mask & same if mask.dtype == torch.bool else torch.where(same, mask, -torch.inf)}
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Tensor, options: dict[str, Any]) -> Tensor:
-    """q, k, v and the result are (B, S, H, D), and `options` describe whole rows."""
-    if "q_offset" in options:
-        raise ValueError("cu_seq_lens_q is given with a static cache; expected packed documents with no cache")
+    """q, k, v and the result are (B, S, H, D), and `options` describe whole rows, with no mask or bias."""
     (batch, queries), keys = q.shape[:2], k.shape[1]
-    if "mask" in options or "bias" in options:  # these are indexed by row, so the documents become a mask as well
-        same = _documents(q_edges, batch, queries)[:, None, :, None] == _documents(k_edges, batch, keys)[:, None, None]
-        mask = options.get("mask", same)
-        mask = mask & same if mask.dtype == torch.bool else torch.where(same, mask, -torch.inf)
-        return attention(q, k, v, **{**options, "mask": mask})
     if "key_range" in options:
         row = (k_edges[:-1] // keys).clamp(max=batch - 1)
         skipped, length = k_edges[:-1] - row * keys, k_edges.diff()
@@ -48,8 +42,3 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Ten
     q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     out = attention(q, k, v, layout="thd", cu_seqlens_q=q_edges, cu_seqlens_k=k_edges, **options)
     return out.unflatten(0, (batch, queries))
-
-
-def _documents(edges: Tensor, batch: int, length: int) -> Tensor:
-    """Each token's document, (B, S)."""
-    return torch.bucketize(torch.arange(batch * length, device=edges.device), edges, right=True).view(batch, length)

@@ -1,26 +1,17 @@
 """Turns transformers' description of a mask into `attention`'s options, once for all the layers of a forward pass."""
 
-import inspect
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import masking_utils as rules
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 from transformers.utils.import_utils import is_tracing
 
 from attnkit.integrations.transformers.packing import edges_of
-
-Rule = Callable[..., Tensor]
-"""Says whether (batch, head, query, key) is visible."""
-
-# All the closures that one factory returns share their code, which therefore tells what made a rule.
-_ALL_OF = rules.and_masks().__code__
-_WINDOW_BEHIND = rules.sliding_window_overlay(1).__code__
-_WINDOW_AROUND = rules.sliding_window_bidirectional_overlay(1).__code__
-_SAME_DOCUMENT = rules.packed_sequence_mask_function(None).__code__
+from attnkit.integrations.transformers.rules import Band, Rule, bands_of
 
 
 @dataclass
@@ -32,8 +23,10 @@ class Ranges:
     """(B, Sk): False at padding."""
     edges: Tensor | None = None
     """Where packed documents start and end, with the batch's rows laid end to end."""
+    chunked: bool = False
+    """The edges also cut each document into chunks."""
     may_be_packed: bool = False
-    """Nobody has looked at the position ids yet. Only the layers get them."""
+    """Nobody has looked at the position ids yet, so the first layer that gets them does."""
 
     def to(self, device: torch.device) -> "Ranges":
         moved = tree_map_only(Tensor, lambda x: x.to(device), (self.options, self.present, self.edges))
@@ -41,70 +34,91 @@ class Ranges:
 
 
 def describe(
-    rule: Rule, shape: tuple[int, int, int], q_offset: int | Tensor, kv_offset: int, padding: Tensor | None
+    rule: Rule, shape: tuple[int, int, int], q_offset: int | Tensor, kv_offset: int, present: Tensor | None
 ) -> Ranges | None:
     """None if the rule needs a dense mask. The offsets count tokens before the first query and the first key."""
-    batch, queries, keys = shape
-    found = _terms(rule)
-    if found is None:
-        return None
-    options, documents = found
+    _, queries, keys = shape
     # The difference is a new tensor, which matters: a static cache advances its own in place before attention runs.
     offset = q_offset - kv_offset
-    if options and (isinstance(offset, Tensor) or offset != keys - queries):
-        options["q_offset"] = offset
-    ranges = Ranges(shape, options)
-    if padding is not None:
-        _add_padding(ranges, padding[:, kv_offset : kv_offset + keys].expand(batch, -1))
-    if documents is not None:
-        ranges.edges = edges_of(documents.diff() != 0)
-    else:
-        ranges.may_be_packed = "causal" in options and "q_offset" not in options and queries == keys and queries > 1
+    ranges = Ranges(shape, {}, present)
+    if rule is causal_mask_function:
+        ranges.options["causal"] = True
+    elif rule is not bidirectional_mask_function:
+        bands = None if torch.compiler.is_compiling() else bands_of(rule)  # the compiler does not follow symbols
+        if bands is None or not _add_band(ranges, [band for band in bands if not _is_grouping(band)]):
+            return None
+        if any(band.table is not None or band.chunk for band in bands):
+            if queries != keys or kv_offset or is_tracing(present) or q_offset or not _add_documents(ranges, bands):
+                return None
+    if ranges.options and ranges.edges is None and (isinstance(offset, Tensor) or offset != keys - queries):
+        ranges.options["q_offset"] = offset
+    if present is not None:
+        _add_padding(ranges, present)
     return ranges
 
 
-def _terms(rule: Rule) -> tuple[dict[str, Any], Tensor | None] | None:
-    """The options that say the same as `rule`, and each token's document if it packs several."""
-    options: dict[str, Any] = {}
-    documents, pending = None, [rule]
-    while pending:
-        term = pending.pop()
-        if term is rules.causal_mask_function:
-            options["causal"] = True
-        elif term is rules.bidirectional_mask_function:
-            continue
-        elif torch.compiler.is_compiling() or not inspect.isfunction(term):  # the compiler cannot open a closure
-            return None
-        elif term.__code__ is _ALL_OF:
-            pending += _captured(term)
-        elif term.__code__ is _WINDOW_BEHIND and "window" not in options and _captured(term) > 0:
-            options["window"] = (_captured(term) - 1, None)  # this size counts the query itself
-        elif term.__code__ is _WINDOW_AROUND and "window" not in options and _captured(term) >= 0:
-            options["window"] = (_captured(term), _captured(term))
-        elif term.__code__ is _SAME_DOCUMENT and documents is None and not is_tracing(_captured(term)):
-            documents = _captured(term)
-        else:
-            return None
-    return options, documents
+def present_keys(padding: Tensor | None, batch: int, keys: int, kv_offset: int) -> Tensor | None:
+    """(B, Sk), or None if no key is padding. `padding` stops short of the keys if a static cache has slots to spare."""
+    if padding is None:
+        return None
+    present = padding[:, kv_offset : kv_offset + keys].expand(batch, -1).bool()
+    if present.shape[1] != keys:
+        return torch.nn.functional.pad(present, (0, keys - present.shape[1]))
+    return None if not is_tracing(present) and present.all() else present
 
 
-def _captured(closure: Any) -> Any:
-    (cell,) = closure.__closure__
-    return cell.cell_contents
+def _is_grouping(band: Band) -> bool:
+    """Whether the band keeps the tokens of one document, or of one chunk."""
+    return band.low == band.high == 0 and (band.table is not None or band.chunk is not None)
+
+
+def _add_band(ranges: Ranges, bands: list[Band]) -> bool:
+    """False if the query itself lies outside the bands, which a window cannot say."""
+    behind = min((band.high for band in bands), default=math.inf)
+    ahead = -max((band.low for band in bands), default=-math.inf)
+    if behind < 0 or ahead < 0:
+        return False
+    if ahead == 0:
+        ranges.options["causal"], ahead = True, math.inf
+    if min(behind, ahead) < math.inf:
+        ranges.options["window"] = tuple(None if side == math.inf else math.floor(side) for side in (behind, ahead))
+    return True
+
+
+def _add_documents(ranges: Ranges, bands: tuple[Band, ...]) -> bool:
+    """False unless there are documents, each in one piece, within which all the other places rise by one."""
+    batch, length, _ = ranges.shape
+    if any(x is not None and (x.shape != (batch, length) or is_tracing(x)) for x in (band.table for band in bands)):
+        return False
+    steps = [(band, band.table.long().diff()) for band in bands if band.table is not None]
+    documents = [step for band, step in steps if _is_grouping(band) and not band.chunk]
+    if not documents:
+        return False
+    breaks = torch.stack(documents).any(0)
+    sound = [step >= 0 if _is_grouping(band) and not band.chunk else (step == 1) | breaks for band, step in steps]
+    if not torch.stack(sound).all():
+        return False
+    for band in bands:
+        if band.chunk:
+            places = _places(breaks, ranges.present) if band.table is None else band.table
+            breaks, ranges.chunked = breaks | (places // band.chunk).diff().bool(), True
+    ranges.edges = edges_of(breaks)
+    return True
+
+
+def _places(breaks: Tensor, present: Tensor | None) -> Tensor:
+    """How many tokens of its own document come before each token."""
+    starts = torch.nn.functional.pad(breaks, (1, 0))
+    counted = torch.ones_like(starts) if present is None else present
+    before = counted.cumsum(1) - counted.long()
+    return before - (before * starts).cummax(1).values
 
 
 def _add_padding(ranges: Ranges, present: Tensor) -> None:
-    """`present` stops short of the keys if a static cache has slots to spare."""
-    keys, covered = ranges.shape[2], present.shape[1]
-    readable = not is_tracing(present)
-    if readable and covered == keys and present.all():
-        return
-    present = present.bool()
-    ranges.present = present if covered == keys else torch.nn.functional.pad(present, (0, keys - covered))
-    so_far = ranges.present.cumsum(1)
+    so_far = present.cumsum(1)
     count = so_far[:, -1]
     start = (so_far == 0).sum(1)
     end = torch.maximum((so_far < count[:, None]).sum(1) + 1, start)
     ranges.options["key_range"] = (start, end)
-    if not (readable and torch.equal(end - start, count)):  # there are holes, or there may be
-        ranges.options["mask"] = ranges.present[:, None, None]
+    if is_tracing(present) or not torch.equal(end - start, count):  # there are holes, or there may be
+        ranges.options["mask"] = present[:, None, None]
