@@ -8,13 +8,15 @@ from support import compare
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+DTYPE = torch.bfloat16
+
 # Sequences with fewer queries than keys, with none, and with more.
 EDGES_Q, EDGES_K = (0, 30, 30, 100), (0, 75, 80, 120)
 LONGEST = (70, 75)
 
 
 def randn(*shape):
-    return torch.randn(*shape, device=DEVICE).bfloat16()
+    return torch.randn(*shape, device=DEVICE).to(DTYPE)
 
 
 def ints(*values):
@@ -62,6 +64,15 @@ def assert_trains(function, q, k, v, **options):
     inputs = {"q": q, "k": k, "v": v} | ({"bias": options["bias"]} if "bias" in options else {})
     got = compare.differentiate(lambda **x: (function(*x.values()), None), inputs, dout)
     assert_right(got, q, k, v, dout, **options)
+
+
+def rotated(x, angles, interleaved=False):
+    """x (..., H, D) in fp64, with its first channels turned through `angles` (..., pairs) as complex numbers."""
+    x, pairs = x.double(), angles.shape[-1]
+    a, b = (x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]) if interleaved else x[..., : 2 * pairs].chunk(2, -1)
+    z = torch.complex(a, b) * (1j * angles.double()).exp()[..., None, :]
+    turned = torch.stack([z.real, z.imag], -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned, x[..., 2 * pairs :]], -1)
 
 
 def leaves(*tensors):

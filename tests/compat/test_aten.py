@@ -22,8 +22,9 @@ from compat.cases import (
 )
 from torch.nn.attention.varlen import varlen_attn
 
+from attnkit import reference
 from attnkit.compat import _shared
-from attnkit.compat.aten import patch, register
+from attnkit.compat.aten import _flash_backward, patch, register
 
 aten = torch.ops.aten
 can_restore = pytest.mark.skipif(not hasattr(registry, "restore_flash_attention_impl"), reason="torch 2.10 cannot")
@@ -196,6 +197,34 @@ def test_varlen_attn(reached):
     causal = {"is_causal": True} if torch.__version__ < "2.11" else {"window_size": (-1, 0)}
     assert_trains(lambda *x: varlen_attn(*x, *edges, **causal), q, k, v, causal=True, **where)
     assert reached == BOTH
+
+
+def test_the_backward_takes_the_gradient_of_the_lse():
+    """torch 2.16 passes it, under this name."""
+    qkv = dense()
+    out, lse, state, unused, _ = aten._flash_attention_forward(*qkv, None, None, 50, 77, 0.0, True, False)
+    dout, dlse, given = torch.randn_like(out), 4 * torch.randn_like(lse), leaves(*(x.double() for x in qkv))
+    saved = (out, lse, None, None, 50, 77, 0.0, True, state, unused)
+    found = _flash_backward(dout, *qkv, *saved, grad_logsumexp=dlse)
+    wanted = torch.autograd.grad(reference.attention(*given, causal=True), given, (dout, dlse))
+    assert all((got - want).norm() < 0.02 * want.norm() for got, want in zip(found, wanted, strict=True))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch's varlen_attn has no choice of back end")
+def test_varlen_attn_prefers_attnkit_and_has_a_gradient_through_the_lse(monkeypatch, reached):
+    from torch.nn.attention import varlen
+
+    monkeypatch.setattr(varlen, "_cudnn_rejection_reasons", lambda *_: [])
+    qkv, edges, where = packed()
+    found = []
+    for function in (
+        lambda *x: varlen_attn(*x, *edges, enable_gqa=True, return_aux=varlen.AuxRequest(lse=True)),
+        lambda *x: reference.attention(*(t.float() for t in x), **where),
+    ):
+        given = leaves(*qkv)
+        found.append(torch.autograd.grad(function(*given)[1].sum(), given[:2]))
+    assert reached == BOTH
+    assert all((got - want).norm() < 0.02 * want.norm() for got, want in zip(*found, strict=True))
 
 
 @newer_schema

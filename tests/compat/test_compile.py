@@ -5,7 +5,10 @@ import torch
 from compat.cases import dense, ints, packed, paged, randn
 
 from attnkit.compat import flag_gems, flash_attn, rocm, sdpa, unicore
+from attnkit.compat import flash_attn_interface as fa3
+from attnkit.compat.flash_attn import cute
 from attnkit.compat.flash_attn import flash_attn_interface as interface
+from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb
 from attnkit.compat.flash_attn.utils import sparse_utils
 
 
@@ -50,6 +53,16 @@ CASES = {
     "window": (lambda *x: flash_attn.flash_attn_func(*x, window_size=(20, -1), return_attn_probs=True)[0], dense),
     "kvpacked": (lambda q, k, v: flash_attn.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), causal=True), dense),
     "varlen": (lambda *x: flash_attn.flash_attn_varlen_func(*x, causal=True), packed_case),
+    "fa3": (lambda *x: fa3.flash_attn_func(*x, causal=True), dense),
+    "fa3 chunks": (
+        lambda *x: fa3.flash_attn_varlen_func(*x, x[3].diff() // 2, causal=True, attention_chunk=24),
+        packed_case,
+    ),
+    "fa4": (lambda *x: cute.flash_attn_func(*x, causal=True)[0], dense),
+    "rotary": (
+        lambda q, k, v: apply_rotary_emb(q * 1, *k[0, :, :, :16].detach().unbind(1), inplace=True) + k.sum() + v.sum(),
+        dense,
+    ),
     "sparse": (listed, dense),
     "sparse varlen": (listed, packed_case),
     "sla": (lambda *x: flash_attn.sparse_attn_with_sla(*x, 0.5, return_sparsity=True)[0], dense),

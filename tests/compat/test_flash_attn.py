@@ -1,5 +1,6 @@
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from compat.cases import (
@@ -124,6 +125,37 @@ def test_private_backward_replays_the_private_forward(varlen):
     torch.testing.assert_close(delta, (out.float() * dout.float()).sum(-1).mT, atol=1e-3, rtol=1e-3)
     with pytest.raises(ValueError, match="rng_state"):
         backward(dout, *qkv, out, lse, *found, *options, False)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [torch.tensor([20, -3]), np.array([20, -1]), (np.int64(20), np.int32(-2)), [torch.tensor(20), torch.tensor(-1)]],
+    ids=repr,
+)
+def test_numbers_come_in_every_form_that_upstream_takes(window):
+    qkv, learned = dense(), torch.nn.Parameter(slopes())
+    want = flash_attn.flash_attn_func(*qkv, 0.0, 0.25, True, (20, -1), 0.0, slopes())
+    assert torch.equal(flash_attn.flash_attn_func(*qkv, 0, torch.tensor(0.25), np.True_, window, -1.0, learned), want)
+    cached = flash_attn.flash_attn_with_kvcache(*qkv, causal=True, window_size=window, softcap=-1.0)
+    assert_right({"out": cached}, *qkv, causal=True, window=(20, None))
+
+
+def test_the_extension_fills_the_buffers_that_it_is_given_and_makes_the_rest():
+    (q, k, v), (cu_q, cu_k, *longest), where = packed()
+    buffer, dq, options = torch.empty_like(q), torch.empty_like(q), (0.0, 0.2, False, True, 9, -1, 0.0)
+    extension = interface.flash_attn_gpu
+    out, lse, _, state = extension.varlen_fwd(q, k, v, buffer, cu_q, cu_k, *[None] * 4, *longest, *options, False, None)
+    dout, edges = torch.randn_like(q), (cu_q, cu_k, None, *longest)
+    found = extension.varlen_bwd(dout, q, k, v, out, lse, dq, None, None, *edges, *options, False, None, state)
+    assert out is buffer and found[0] is dq
+    assert_right({"out": out} | gradients(found[:3]), q, k, v, dout, scale=0.2, causal=True, window=(9, None), **where)
+    with pytest.raises(ValueError, match="generator is given"):
+        extension.fwd(*dense(), None, None, 0.1, None, False, -1, -1, 0.0, False, torch.Generator())
+
+
+def test_rearrange_is_there_without_einops():
+    x = randn(2, 3, 4, 5)
+    assert torch.equal(bert_padding.rearrange(x, "b s ... -> (b s) ..."), x.flatten(0, 1))
 
 
 def test_a_ring_of_private_calls_gives_the_whole_gradient():

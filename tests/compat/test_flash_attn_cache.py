@@ -60,8 +60,10 @@ def test_what_cannot_be_honoured_is_named():
         flash_attn_varlen_func(q, *pages, *edges, 0.1, block_table=table)
     with pytest.raises(ValueError, match="return_softmax is True"):
         interface._flash_attn_varlen_forward(q, *pages, *edges, 0.0, None, True, return_softmax=True, block_table=table)
-    with pytest.raises(ValueError, match="requires a gradient"):
-        flash_attn_varlen_func(q.requires_grad_(), *pages, *edges, block_table=table)
+    out = flash_attn_varlen_func(q.requires_grad_(), *pages, *edges, causal=True, block_table=table)
+    assert torch.equal(out, flash_attn_varlen_func(q.detach(), *pages, *edges, causal=True, block_table=table))
+    with pytest.raises(NotImplementedError, match="block_table or page_table has no backward"):
+        out.sum().backward()
     q, k, v = dense(queries=1)
     with pytest.raises(ValueError, match="k is given without cache_seqlens"):
         flash_attn_with_kvcache(q, k, v, k[:, :1], v[:, :1])

@@ -5,17 +5,32 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import attnkit
 from attnkit import compat
 from attnkit.compat import flag_gems as our_gems
 from attnkit.compat import flash_attn as our_flash
+from attnkit.compat._hand_back import handed_back
 from attnkit.compat.flash_attn.utils import sparse_utils
 
-ROOTS = ("flash_attn", "flag_gems", "unicore")
+ROOTS = ("flash_attn", "flash_attn_3", "flag_gems", "unicore", "cuequivariance_torch")
+OTHERS = ("flash_attn_interface", "flash_attn_2_cuda", "cuequivariance_ops_torch", "kernels", "video")
+
+
+REAL_FA4 = """
+def flash_attn_func(
+    q, k, v, qv=None, gather_kv_indices=None, softmax_scale=None, causal=False, window_size=None, learnable_sink=None,
+    softcap=0, num_splits=1, pack_gqa=None, deterministic=False, score_mod=None,
+):
+    return 'real'
+def flash_attn_varlen_func(q, k, v, cu_seqlens_q=None):  # as in a release that had no qv
+    return 'real'
+"""
 
 
 def loaded():
-    return [name for name in sys.modules if name.partition(".")[0] in ROOTS]
+    return [name for name in sys.modules if name.partition(".")[0] in ROOTS + OTHERS]
 
 
 @pytest.fixture
@@ -41,6 +56,17 @@ def real(tmp_path, monkeypatch):
     """Small packages laid out as the real ones are."""
     files = {
         "flash_attn/__init__.py": "flash_attn_func = 'real'",
+        "flash_attn/flash_attn_interface.py": "",
+        "flash_attn/layers/__init__.py": "",
+        "flash_attn/layers/rotary.py": "apply_rotary_emb = 'real'",
+        "flash_attn/cute/__init__.py": "from .interface import flash_attn_func, flash_attn_varlen_func",
+        "flash_attn/cute/interface.py": REAL_FA4,
+        "flash_attn_3/__init__.py": "",
+        "cuequivariance_torch/__init__.py": "from .primitives.triangle import *",
+        "cuequivariance_torch/primitives/__init__.py": "",
+        "cuequivariance_torch/primitives/triangle.py": "triangle_attention = len\ntriangle_multiplicative_update = 'real'",
+        "kernels.py": "def get_kernel(repo_id, version=None): return 'real'\ndef has_kernel(repo_id): return False",
+        "video/wan/modules/attention.py": "import flash_attn_interface\nFLASH_ATTN_3_AVAILABLE = True",
         "flash_attn/bert_padding.py": "pad_input = 'real'",
         "flash_attn/rotary.py": "from flash_attn import flash_attn_func",
         "flash_attn/utils/__init__.py": "",
@@ -76,8 +102,8 @@ def test_imports_give_the_drop_ins_until_removal(bare, install):
     )
     assert softmax_dropout.__module__ == "attnkit.compat.unicore"
     assert our_flash.__spec__.name == "attnkit.compat.flash_attn"
-    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.cute"):
-        import flash_attn.cute
+    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops\.triton\.cross_entropy"):
+        import flash_attn.ops.triton.cross_entropy  # so verl and OpenRLHF keep their fallbacks
     handle.remove()
     assert loaded() == [] and sys.meta_path == finders
     assert not any(importlib.util.find_spec(root) for root in ROOTS)
@@ -154,11 +180,80 @@ def test_a_real_flash_attn_is_hidden_but_for_its_other_modules(real, install):
 
     assert bert_padding.pad_input is our_flash.bert_padding.pad_input
     assert rotary.flash_attn_func is our_flash.flash_attn_func
+    assert importlib.import_module("flash_attn.layers.rotary").apply_rotary_emb == "real"
     assert importlib.import_module("flash_attn.utils.benchmark").timer == "real"
     assert importlib.import_module("flash_attn.utils.sparse_utils").block_map_lut is sparse_utils.block_map_lut
     handle.remove()
     assert (sys.modules["flash_attn.bert_padding"], sys.modules["flash_attn"]) == original
     assert importlib.import_module("flash_attn.rotary").flash_attn_func == "real"
+
+
+IMPORTS = {
+    "flash_attn.bert_padding": "index_first_axis pad_input rearrange unpad_input",
+    "flash_attn.cute": "flash_attn_func flash_attn_varlen_func",
+    "flash_attn.flash_attn_interface": "flash_attn_gpu flash_attn_varlen_qkvpacked_func _wrapped_flash_attn_backward",
+    "flash_attn.layers.rotary": "RotaryEmbedding apply_rotary_emb apply_rotary_emb_func apply_rotary_emb_qkv_",
+    "flash_attn.ops.triton.rotary": "apply_rotary",
+    "flash_attn.utils.distributed": "all_gather",
+    "flash_attn_2_cuda": "varlen_bwd",
+    "flash_attn_3.flash_attn_interface": "_flash_attn_forward _flash_attn_backward flash_attn_with_kvcache",
+    "flash_attn_interface": "flash_attn_func flash_attn_varlen_func get_scheduler_metadata",
+    "cuequivariance_torch": "triangle_multiplicative_update",
+    "cuequivariance_torch.primitives.triangle": "triangle_attention triangle_multiplicative_update",
+    "cuequivariance_ops_torch.triangle_attention": "CUEQ_TRIATTN_FALLBACK_THRESHOLD",
+}
+
+
+def test_what_real_programs_import_is_there(bare, install):
+    install()
+    for module, names in IMPORTS.items():
+        assert [name for name in names.split() if not hasattr(importlib.import_module(module), name)] == []
+
+
+def test_a_programs_own_module_of_that_name_is_left_alone(install, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text("mine = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    install()
+    assert importlib.import_module("flash_attn").mine
+
+
+def test_a_real_cuequivariance_loses_only_its_attention(real, install):
+    handle = install()
+    import cuequivariance_torch as cue
+
+    assert cue.triangle_attention is cue.primitives.triangle.triangle_attention
+    assert cue.triangle_attention is compat.cuequivariance_torch.triangle_attention
+    assert cue.triangle_multiplicative_update == "real"
+    handle.remove()
+    assert cue.triangle_attention is len
+
+
+def test_a_real_fa4_gets_the_calls_that_attnkit_refuses(real, install):
+    install()
+    handed_back.clear()
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    q = torch.randn(1, 5, 2, 8)
+    assert torch.equal(flash_attn_func(q, q, q)[0], attnkit.attention(q, q, q))
+    assert flash_attn_func(q, q, q, score_mod=print) == flash_attn_varlen_func(q, q, q) == "real"
+    assert handed_back == {("flash_attn.cute.interface", "flash_attn_func", "score_mod"): 1}
+
+
+def test_the_kernels_package_gives_fa3_and_everything_else_as_before(real, install):
+    handle = install()
+    from kernels import get_kernel, has_kernel
+
+    package = get_kernel("varunneal/flash-attention-3").flash_attn_interface
+    assert package.flash_attn_func is compat.flash_attn_interface.flash_attn_func
+    assert get_kernel("kernels-community/flash-attn3", version=1).flash_attn_func is package.flash_attn_func
+    assert has_kernel("kernels-community/flash-attn3") and get_kernel("kernels-community/activation") == "real"
+    handle.remove()
+    assert sys.modules["kernels"].get_kernel("kernels-community/flash-attn3") == "real"
+
+
+def test_wan_is_kept_from_the_path_that_expects_a_pair(real, install):
+    install()
+    assert importlib.import_module("video.wan.modules.attention").FLASH_ATTN_3_AVAILABLE is False
 
 
 PROBE = """
@@ -170,7 +265,8 @@ import transformers.modeling_flash_attention_utils as flash
 from transformers import utils
 assert utils.is_flash_attn_greater_or_equal("2.8.0") == {found}
 assert utils.is_flash_attn_2_available() == ({found} and torch.cuda.is_available())
-assert not flash.is_flash_attn_3_available() and not flash.is_flash_attn_4_available()
+assert flash.is_flash_attn_3_available() == ({found} and torch.cuda.is_available())
+assert not flash.is_flash_attn_4_available()
 """
 
 
@@ -186,6 +282,7 @@ def test_transformers_probes(bare, first, found):
 
 def test_the_documented_modules_need_only_a_bare_import():
     names = "sdpa.patch aten.patch rocm unicore flag_gems.ops flash_attn.bert_padding flash_attn.utils.sparse_utils"
+    names += " flash_attn.layers.rotary flash_attn.cute flash_attn_interface cuequivariance_torch"
     program = "import attnkit\n" + "\n".join(f"attnkit.compat.{name}" for name in names.split())
     run = subprocess.run([sys.executable, "-c", program + "\nattnkit.compat.spda"], capture_output=True, text=True)
     assert run.stderr.splitlines()[-1].startswith("AttributeError: module 'attnkit.compat' has no attribute 'spda'")

@@ -1,12 +1,9 @@
-import threading
-
 import pytest
 import torch
 import torch.nn.functional as F
 from compat.cases import DEVICE, assert_trains, dense, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnkit.compat import sdpa
 from attnkit.compat.sdpa import scaled_dot_product_attention as ours
 
 
@@ -130,42 +127,3 @@ def test_the_output_is_laid_out_like_the_query():
 def test_bad_input_is_named(q, k, options, named):
     with pytest.raises(ValueError, match=named):
         ours(torch.randn(q), torch.randn(k), torch.randn(k), **options)
-
-
-def test_patch_nests_and_is_undone_by_an_exception():
-    original = F.scaled_dot_product_attention
-    with pytest.raises(KeyError), sdpa.patch():
-        with sdpa.patch():
-            pass
-        assert F.scaled_dot_product_attention is ours
-        raise KeyError
-    assert F.scaled_dot_product_attention is original
-
-
-def test_blocks_that_overlap_in_two_threads_end_with_the_last():
-    original, entered, left = F.scaled_dot_product_attention, threading.Event(), threading.Event()
-
-    def later():
-        with sdpa.patch():
-            entered.set()
-            left.wait(10)
-
-    thread = threading.Thread(target=later)
-    with sdpa.patch():
-        thread.start()
-        entered.wait(10)
-    still_patched = F.scaled_dot_product_attention is not original
-    left.set()
-    thread.join()
-    assert still_patched and F.scaled_dot_product_attention is original
-
-
-def test_patch_reaches_multihead_attention(monkeypatch):
-    calls, attention = [], sdpa.attention
-    monkeypatch.setattr(sdpa, "attention", lambda *args, **options: calls.append(1) or attention(*args, **options))
-    layer, x = torch.nn.MultiheadAttention(16, 2).double(), torch.randn(6, 3, 16).double()
-    options = {"key_padding_mask": torch.arange(6) >= torch.tensor([[6], [2], [4]]), "need_weights": False}
-    want = layer(x, x, x, **options)[0]
-    with sdpa.patch():
-        torch.testing.assert_close(layer(x, x, x, **options)[0], want)
-    assert calls == [1]

@@ -1,6 +1,7 @@
 """Makes the upstream libraries' module names import the drop-ins."""
 
 import contextlib
+import functools
 import importlib
 import importlib.abc
 import importlib.metadata
@@ -13,184 +14,166 @@ from types import ModuleType
 from typing import Any
 
 import attnkit
+from attnkit.compat import _installed
+from attnkit.compat._hooks import Finder, real_spec
 from attnkit.compat._switch import Handle, Switch
 
-SOURCES = {
-    "flash_attn": "attnkit.compat.flash_attn",
-    "flash_attn.bert_padding": "attnkit.compat.flash_attn.bert_padding",
-    "flash_attn.flash_attn_interface": "attnkit.compat.flash_attn.flash_attn_interface",
+REPLACED = {
+    "flash_attn": "flash_attn",
+    "flash_attn.bert_padding": "flash_attn.bert_padding",
+    "flash_attn.flash_attn_interface": "flash_attn.flash_attn_interface",
     "flash_attn.utils": None,
-    "flash_attn.utils.sparse_utils": "attnkit.compat.flash_attn.utils.sparse_utils",
-    "flag_gems": "attnkit.compat.flag_gems",
-    "flag_gems.ops": "attnkit.compat.flag_gems.ops",
-    "unicore": None,
-    "unicore.modules": "attnkit.compat.unicore",
+    "flash_attn.utils.sparse_utils": "flash_attn.utils.sparse_utils",
 }
-"""Each upstream module, and ours that fills it."""
+"""Upstream modules that always give a drop-in, each with the module of `attnkit.compat` that fills it."""
 
-PATCHES = {
-    "flag_gems": (),
-    "flag_gems.ops": ("flash_attention_forward", "flash_attention_backward"),
-    "unicore": (),
-    "unicore.modules": ("softmax_dropout",),
+FILLED = {
+    "flash_attn.cute": "flash_attn.cute",
+    "flash_attn.cute.interface": "flash_attn.cute.interface",
+    "flash_attn.layers": None,
+    "flash_attn.layers.rotary": "flash_attn.layers.rotary",
+    "flash_attn.ops": None,
+    "flash_attn.ops.triton": None,
+    "flash_attn.ops.triton.rotary": "flash_attn.ops.triton.rotary",
+    "flash_attn.utils.distributed": "flash_attn.utils.distributed",
+    "flash_attn_2_cuda": "flash_attn.extension",
+    "flash_attn_3": None,
+    "flash_attn_3.flash_attn_interface": "flash_attn_interface",
+    "flash_attn_interface": "flash_attn_interface",
+    "flag_gems": "flag_gems",
+    "flag_gems.ops": "flag_gems.ops",
+    "unicore": None,
+    "unicore.modules": "unicore",
+    "cuequivariance_torch": "cuequivariance_torch",
+    "cuequivariance_torch.primitives": None,
+    "cuequivariance_torch.primitives.triangle": "cuequivariance_torch",
+    "cuequivariance_ops_torch": "cuequivariance_torch",
+    "cuequivariance_ops_torch.triangle_attention": "cuequivariance_torch",
 }
-"""These libraries hold much besides attention. Where one is installed it stays, and only these functions change."""
+"""Those that give one only where the real module is absent. `_installed` says what changes in a real one."""
+
+SOURCES = REPLACED | FILLED
+
+DISTRIBUTIONS = {
+    "flash-attn": ("2.8.3", ["flash_attn"]),
+    "flash-attn-3": ("3.0.0", ["flash_attn_3", "flash_attn_interface"]),
+    "flag-gems": (attnkit.__version__, ["flag_gems"]),
+    "unicore": (attnkit.__version__, ["unicore"]),
+    "cuequivariance-torch": ("0.14.0", ["cuequivariance_torch"]),
+}
+"""The version and modules of each. flash-attn-4 is not claimed, as that makes libraries reach for its internals."""
 
 
 def install() -> Handle:
-    """Makes `import flash_attn`, `flag_gems` and `unicore.modules` give the drop-ins, until the handle's `remove()`.
+    """Makes imports of flash-attn, FlagGems, Uni-Core and cuEquivariance give the drop-ins, until `remove()`.
 
     Call it before importing code that uses them: a function that was already imported by name is not replaced.
+    The drop-ins stay until every handle has been removed.
     """
-    return _installed.hold()
+    return _switch.hold()
 
 
-class _Finder(importlib.metadata.DistributionFinder):
-    """Stands first on `sys.meta_path`. It answers `import`, `find_spec` and `importlib.metadata` alike."""
+def is_installed(name: str) -> bool:
+    """Whether the real module is there. Nothing is imported."""
+    spec, parts = None, name.split(".")
+    for end in range(1, len(parts) + 1):
+        spec = real_spec(".".join(parts[:end]), None if spec is None else spec.submodule_search_locations or [])
+        if spec is None:
+            return False
+    return spec is not None and spec.has_location
 
-    def __init__(self) -> None:
-        self.hidden: dict[str, ModuleType] = {}
-        self.patched: list[tuple[ModuleType, str, Any, Any]] = []
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        try:
-            self.start()
+@contextlib.contextmanager
+def _install() -> Iterator[None]:
+    with _installed.changed(), _stand_ins():
+        yield
+
+
+@contextlib.contextmanager
+def _stand_ins() -> Iterator[None]:
+    hidden = {name: sys.modules.pop(name) for name in _installed.loaded("flash_attn")}
+    try:
+        with _StandInFinder().in_place():
             yield
-        finally:
-            self.stop()
-
-    def start(self) -> None:
-        self.hidden = {name: sys.modules.pop(name) for name in _loaded("flash_attn")}
-        sys.meta_path.insert(0, self)
-        for name in PATCHES:
-            if (module := sys.modules.get(name)) is not None:
-                self.patch(module, name)
-
-    def stop(self) -> None:
-        sys.meta_path.remove(self)
-        while self.patched:
-            module, name, theirs, ours = self.patched.pop()
-            _rebind(module, name, ours, theirs)
+    finally:
         for root in _children(""):
             if isinstance(getattr(sys.modules.get(root), "__loader__", None), _StandIn):
-                for name in _loaded(root):
+                for name in _installed.loaded(root):
                     del sys.modules[name]
-        sys.modules.update(self.hidden)
-        self.hidden = {}
+        sys.modules.update(hidden)
 
-    def patch(self, module: ModuleType, name: str) -> None:
-        """Swaps our functions into the real module that is imported as `name`."""
-        for function in PATCHES[name]:
-            ours = getattr(importlib.import_module(SOURCES[name] or ""), function)
-            theirs = vars(module).get(function)
-            if theirs is not ours:
-                _rebind(module, function, theirs, ours)
-                self.patched.append((module, function, theirs, ours))
+
+class _StandInFinder(Finder, importlib.metadata.DistributionFinder):
+    """Answers `import`, `find_spec` and `importlib.metadata` alike."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in SOURCES:
+        if name not in SOURCES or (name.partition(".")[0] == "flash_attn" and _is_the_programs_own()):
             return None
-        real = self.real_spec(name, path)
-        if name in PATCHES and real and real.has_location:  # a mere folder of that name has no location
-            if PATCHES[name]:
-                real.loader = _Patching(real.loader)
-            return real
+        real = real_spec(name, path)
+        if name in FILLED and real and real.has_location:  # a mere folder of that name has no location
+            return None
         spec = ModuleSpec(name, _StandIn(), origin="attnkit.compat")
         if _children(name):
-            # The parts of a real flash-attn that are not attention (rotary, norms, losses) can still be imported.
+            # The other parts of a real flash-attn (norms, losses, models) can still be imported.
             spec.submodule_search_locations = list(getattr(real, "submodule_search_locations", None) or [])
         return spec
 
-    def real_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
-        wanted = context and context.name and re.sub(r"[-_.]+", "_", context.name).lower()
-        for root in _children(""):
-            if wanted in (None, root) and (spec := self.find_spec(root, None)) and isinstance(spec.loader, _StandIn):
-                yield _Distribution(root)
+        wanted = context and context.name and re.sub(r"[-_.]+", "-", context.name).lower()
+        for name, (_, modules) in DISTRIBUTIONS.items():
+            if wanted in (None, name) and all(self.find_spec(module, None) for module in modules):
+                yield _Distribution(name)
 
 
 class _StandIn(importlib.abc.Loader):
     """Builds a module of its own, since the import system would rename ours if it were handed that."""
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__
+        name, names = module.__name__, vars(module)
         if source := SOURCES[name]:
-            contents = vars(importlib.import_module(source))
-            vars(module).update({key: x for key, x in contents.items() if not key.startswith("__")})
-            vars(module).update({key: contents[key] for key in ("__all__", "__doc__", "__file__") if key in contents})
-        if "." not in name:
-            vars(module)["__version__"] = _version(name)
-        for child in _children(name):
-            importlib.import_module(child)
+            for key, x in vars(importlib.import_module(f"attnkit.compat.{source}")).items():
+                is_child = isinstance(x, ModuleType) and x.__name__ == f"attnkit.compat.{source}.{key}"
+                if key in ("__all__", "__doc__", "__file__") or not (key.startswith("__") or is_child):
+                    names[key] = x
+        for version, modules in DISTRIBUTIONS.values():
+            if name in modules:
+                names["__version__"] = version
+        names["__getattr__"] = functools.partial(_child, name)
 
 
-class _Patching(importlib.abc.Loader):
-    """Runs a real module, then patches it. So a library that the program never uses is never imported."""
-
-    def __init__(self, real: Any) -> None:
-        self.real = real
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self.real.create_module(spec)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self.real.exec_module(module)
-        if _installed.holders:
-            _finder.patch(module, module.__name__)
+def _child(parent: str, name: str) -> ModuleType:
+    """A stand-in's submodules load on first use."""
+    if f"{parent}.{name}" not in SOURCES:
+        raise AttributeError(f"module {parent!r} has no attribute {name!r}: it is attnkit's stand-in")
+    return importlib.import_module(f"{parent}.{name}")
 
 
 class _Distribution(importlib.metadata.Distribution):
     """Libraries that find a module go on to ask for its version here, and transformers for its distribution's name."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, title: str) -> None:
+        self.title = title
 
     def read_text(self, filename: str) -> str | None:
-        metadata = (
-            f"Metadata-Version: 2.1\nName: {self.root.replace('_', '-')}\nVersion: {_version(self.root)}\n"
-            "Summary: A drop-in from attnkit.compat\n"
-        )
-        return {"METADATA": metadata, "top_level.txt": f"{self.root}\n"}.get(filename)
+        version, modules = DISTRIBUTIONS[self.title]
+        metadata = f"Metadata-Version: 2.1\nName: {self.title}\nVersion: {version}\nSummary: From attnkit.compat\n"
+        return {"METADATA": metadata, "top_level.txt": "\n".join(modules)}.get(filename)
 
     def locate_file(self, path: Any) -> Any:
         return Path(__file__).parent / path
 
 
-def _version(root: str) -> str:
-    return (
-        importlib.import_module("attnkit.compat.flash_attn").__version__
-        if root == "flash_attn"
-        else attnkit.__version__
-    )
+def _is_the_programs_own() -> bool:
+    """Whether `flash_attn` names a module that has nothing to do with the library."""
+    spec = real_spec("flash_attn", None)
+    if spec is None or not spec.has_location:
+        return False
+    folders = spec.submodule_search_locations or []
+    return not any(Path(folder, part).exists() for folder in folders for part in ("flash_attn_interface.py", "cute"))
 
 
 def _children(parent: str) -> list[str]:
     return [name for name in SOURCES if name.rpartition(".")[0] == parent]
 
 
-def _loaded(root: str) -> list[str]:
-    return [name for name in list(sys.modules) if name.partition(".")[0] == root]
-
-
-def _rebind(module: ModuleType, name: str, old: Any, new: Any) -> None:
-    """Replaces a function all through its library, whose modules import it from each other. None means absent."""
-    holders = [module]
-    if old is not None:
-        library = (sys.modules[key] for key in _loaded(module.__name__.partition(".")[0]))
-        holders = [holder for holder in library if getattr(holder, "__dict__", {}).get(name) is old]
-    for holder in holders:
-        if new is None:
-            delattr(holder, name)
-        else:
-            setattr(holder, name, new)
-
-
-_finder = _Finder()
-_installed = Switch(_finder.in_place)
+_switch = Switch(_install)

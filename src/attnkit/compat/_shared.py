@@ -1,6 +1,8 @@
 """What FlashAttention's descendants have in common: their options, and a forward and backward as separate calls."""
 
 import contextlib
+import math
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -41,17 +43,56 @@ def packed(cu_q: Tensor | None, cu_k: Tensor | None, max_q: int | None, max_k: i
     return {"layout": "thd", "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": max_q, "max_seqlen_k": max_k}
 
 
-def dense_or_packed(q: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: int, max_k: int) -> Keywords:
+def dense_or_packed(
+    q: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, max_q: int | None, max_k: int | None
+) -> Keywords:
     return dense(q) if cu_q is None and cu_k is None else packed(cu_q, cu_k, max_q, max_k)
 
 
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """Views of (B, S, 3, H, D), or of (B, S, H + 2 * Hk, D)."""
+    require_tensors(qkv=qkv)
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        return qkv.unbind(2)
+    if qkv.dim() != 4 or num_heads_q is None or (rest := qkv.shape[2] - num_heads_q) <= 0 or rest % 2:
+        raise ValueError(
+            f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; "
+            "expected (B, S, 3, H, D), or (B, S, num_heads_q + 2 * Hk, D)"
+        )
+    return qkv.split([num_heads_q, rest // 2, rest // 2], 2)
+
+
+def number(value: Any) -> Any:
+    """Compiled extensions take a constant tensor of one element wherever they take a number."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad else value
+
+
 def sides(window: Any) -> Any:
-    """Upstream leaves any negative side open."""
-    if window == (-1, -1) or window == (None, None):
-        return None
-    if isinstance(window, tuple | list):
-        return [None if isinstance(side, int) and side < 0 else side for side in window]
-    return window
+    """Upstream takes any pair of integers, in a tensor or an array too, and leaves a negative side open."""
+    if not isinstance(window, tuple | list):
+        if not hasattr(window, "tolist"):
+            return window
+        window = window.tolist()
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        return window
+    left, right = _side(window[0]), _side(window[1])
+    return None if left is None and right is None else (left, right)
+
+
+def _side(side: Any) -> Any:
+    side = number(side)
+    return None if isinstance(side, int | numbers.Integral) and side < 0 else side
+
+
+def cap(softcap: Any) -> Any:
+    """Upstream has no cap unless this is positive."""
+    softcap = number(softcap)
+    return None if isinstance(softcap, float | numbers.Real) and softcap <= 0 else softcap
+
+
+def constant(x: Any) -> Any:
+    """Upstream gives slopes and rotary tables no gradient, even if they are parameters."""
+    return x.detach() if isinstance(x, Tensor) and x.requires_grad else x
 
 
 def scores(
@@ -65,12 +106,12 @@ def scores(
 ) -> Keywords:
     """The options that act on the scores, in flash-attn's order."""
     return {
-        "dropout_p": dropout_p,
-        "scale": scale,
-        "causal": causal,
+        "dropout_p": number(dropout_p),
+        "scale": number(scale),
+        "causal": number(causal) or False,
         "window": sides(window),
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
+        "softcap": cap(softcap),
+        "alibi_slopes": constant(alibi_slopes),
         "deterministic": deterministic or None,  # False is only upstream's default, so PyTorch's switch still counts
     }
 
@@ -113,7 +154,29 @@ def paged_forward(
             raise ValueError("block_table is given without the keys' lengths; expected seqused_k or cu_seqlens_k")
         seqused_k = edges.diff()
     options = options | {"cu_seqlens_k": None, "key_range": (leftpad_k, None)}
-    return Forward(*attend_paged(q, k, v, block_table, seqused_k, num_splits or None, **options), None, None)
+    with torch.no_grad():
+        out, lse = attend_paged(q, k, v, block_table, seqused_k, num_splits or None, **options)
+    return Forward(without_backward(out, q, k, v), lse, None, None)
+
+
+def without_backward(out: Tensor, *inputs: Any) -> Tensor:
+    """Ties the output of attention over pages to its inputs, so that a backward fails and is not silently cut short."""
+    tracked = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad] if torch.is_grad_enabled() else []
+    return _NoBackward.apply(out, *tracked) if tracked else out
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(out: Tensor, *inputs: Tensor) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """torch.func needs this to be apart from the forward."""
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        raise NotImplementedError("attention with a block_table or page_table has no backward")
 
 
 def refuse_with_pages(**given: Any) -> None:
@@ -191,8 +254,17 @@ def fill(**pairs: tuple[Tensor | None, Tensor]) -> None:
             buffer.copy_(result)
 
 
-def fill_gradients(found: AttentionGradients, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None) -> None:
-    """`fill`, for flash-attn's private backwards, whose callers count on buffers of half precision.
+def capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    """A sequence's slots. A wrong rank gives some number, so that the call goes on to name it."""
+    require_tensors(k_cache=k_cache)
+    pages = math.prod(block_table.shape[1:]) if isinstance(block_table, Tensor) else 1
+    return pages * math.prod(k_cache.shape[1:2])
+
+
+def fill_gradients(
+    found: AttentionGradients, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(dq, dk, dv, delta), for flash-attn's private backwards, whose callers count on buffers of half precision.
 
     Rings start their sums with `buffer.to(torch.float32)`. For an fp32 buffer that is no copy, so the next step would
     overwrite the sum.
@@ -204,6 +276,15 @@ def fill_gradients(found: AttentionGradients, dq: Tensor | None, dk: Tensor | No
                 "attnkit.attention_backward and attnkit.parallel take other dtypes"
             )
     fill(dq=(dq, found.dq), dk=(dk, found.dk), dv=(dv, found.dv))
+    return found.dq if dq is None else dq, found.dk if dk is None else dk, found.dv if dv is None else dv, found.delta
+
+
+def into(out: Tensor | None, result: Tensor) -> Tensor:
+    """The caller's buffer, filled; or the result, if there is none."""
+    if out is None:
+        return result
+    fill(out=(out, result))
+    return out
 
 
 def check_buffer(name: str, buffer: Tensor, result: Tensor) -> None:
@@ -215,3 +296,12 @@ def check_buffer(name: str, buffer: Tensor, result: Tensor) -> None:
             f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "
             f"expected {tuple(result.shape)} on {result.device}"
         )
+
+
+def laid_out_like(model: Tensor, x: Tensor) -> Tensor:
+    """PyTorch promises the strides of `empty_like(model)`. Only an unusual order of axes needs the copy."""
+    if x.stride() == model.stride() or x.shape != model.shape:
+        return x
+    blank = torch.empty_like(model)
+    same = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), blank.stride(), strict=True))
+    return x if same else blank.copy_(x)

@@ -13,6 +13,8 @@ import torch.nn.attention
 from torch import Tensor
 
 from attnkit.compat import _shared
+from attnkit.compat._hand_back import untraced
+from attnkit.compat._hooks import swapped, when_imported
 from attnkit.compat._switch import Switch
 
 __all__ = ["patch", "register"]
@@ -20,9 +22,9 @@ __all__ = ["patch", "register"]
 Gradients = tuple[Tensor | None, ...]
 
 
-def register() -> None:
-    """Offers attnkit to PyTorch under the name "attnkit". Nothing changes until that name is activated."""
-    torch.nn.attention.register_flash_attention_impl("attnkit", register_fn=_overridden.hold)
+def register(name: str = "attnkit") -> None:
+    """Offers attnkit to PyTorch under that name. Nothing changes until the name is activated."""
+    torch.nn.attention.register_flash_attention_impl(name, register_fn=_overridden.hold)
 
 
 @contextlib.contextmanager
@@ -69,9 +71,30 @@ def _override() -> Iterator[None]:
                 # PyTorch has no CPU kernel for these, so the second key takes nothing away.
                 for device in ("CUDA", "CPU"):
                     library.impl(name, kernel, device)
-        yield
+        with when_imported("torch.nn.attention.varlen", _steer_varlen):
+            yield
     finally:
         library._destroy()
+
+
+@contextlib.contextmanager
+def _steer_varlen(varlen: Any) -> Iterator[None]:
+    """torch 2.16's `varlen_attn` tries cuDNN first, and passes on the LSE's gradient only to a back end named FA4."""
+    if not hasattr(varlen, "_get_sdp_priority_order"):
+        yield
+        return
+    their_order = varlen._get_sdp_priority_order
+
+    @untraced
+    def flash_first() -> list[int]:
+        asked_for = varlen._is_sdp_priority_order_active()
+        return their_order() if asked_for else [torch.nn.attention.SDPBackend.FLASH_ATTENTION.value, *their_order()]
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(swapped(varlen, "_get_sdp_priority_order", flash_first))
+        if hasattr(varlen, "current_flash_attention_impl"):
+            undo.enter_context(swapped(varlen, "current_flash_attention_impl", lambda: "FA4"))
+        yield
 
 
 _activated, _overridden = Switch(_activate), Switch(_override)
@@ -112,7 +135,7 @@ def _flash_forward(
     _shared.refuse_with_pages(return_debug_mask=return_debug_mask)
     with _shared.as_kernel(query):
         result = _shared.paged_forward(query, key, value, options | where, block_table, seqused_k, None, num_splits)
-    return _results(_laid_out_like(query, result.out), result, may_be_empty=True)
+    return _results(_shared.laid_out_like(query, result.out), result, may_be_empty=True)
 
 
 def _flash_forward_into(
@@ -157,9 +180,11 @@ def _flash_backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,  # from torch 2.16
 ) -> Gradients:
     options = _shared.scores(dropout_p, scale, is_causal, (window_size_left, window_size_right))
     options |= _shared.dense_or_packed(query, cum_seq_q, cum_seq_k, max_q, max_k)
+    options["dlse"] = grad_logsumexp
     return _backward(grad_out, (query, key, value), out, logsumexp, rng_state, unused, options)
 
 
@@ -215,7 +240,7 @@ def _forward(
         result = _shared.forward(
             _turn(q, turned), _turn(k, turned), _turn(v, turned), options, q.dtype if debug else None, num_splits
         )
-        out = _laid_out_like(q, _turn(result.out, turned))
+        out = _shared.laid_out_like(q, _turn(result.out, turned))
     return _results(out, result, may_be_empty)
 
 
@@ -245,7 +270,7 @@ def _backward(
     turned = _turn_to_memory_order(inputs[0], options)
     dout, q, k, v, out = (_turn(x, turned) for x in (dout, *inputs, out))
     found = _shared.backward(dout, q, k, v, out, lse, state, options)
-    return tuple(_laid_out_like(x, _turn(dx, turned)) for x, dx in zip(inputs, found[:3], strict=True))
+    return tuple(_shared.laid_out_like(x, _turn(dx, turned)) for x, dx in zip(inputs, found[:3], strict=True))
 
 
 def _turn_to_memory_order(q: Tensor, options: _shared.Keywords) -> bool:
@@ -258,12 +283,3 @@ def _turn_to_memory_order(q: Tensor, options: _shared.Keywords) -> bool:
 
 def _turn(x: Tensor, turned: bool) -> Tensor:
     return x.transpose(1, 2) if turned else x
-
-
-def _laid_out_like(model: Tensor, x: Tensor) -> Tensor:
-    """Compiled graphs count on the strides of `empty_like(model)`. Only an unusual order of axes needs the copy."""
-    if x.stride() == model.stride() or x.shape != model.shape:
-        return x
-    blank = torch.empty_like(model)
-    same = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), blank.stride(), strict=True))
-    return x if same else blank.copy_(x)

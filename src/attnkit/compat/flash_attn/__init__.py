@@ -1,7 +1,6 @@
 """Stands in for the `flash_attn` package."""
 
-from attnkit.compat.flash_attn import bert_padding as bert_padding
-from attnkit.compat.flash_attn import utils as utils
+from attnkit.compat._submodules import on_first_use
 from attnkit.compat.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -30,3 +29,5 @@ __all__ = [
     "sparse_attn_varlen_func",
     "sparse_attn_with_sla",
 ]
+
+__getattr__ = on_first_use(__name__)

@@ -5,11 +5,17 @@ from torch import Tensor
 
 from attnkit.functional.arguments import require_tensors
 
+try:
+    from einops import rearrange  # type: ignore[import-not-found,unused-ignore]
+except ImportError:  # flash-attn brings einops along, and attnkit does not
+    from functorch.einops import rearrange
+
 __all__ = [
     "index_first_axis",
     "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
+    "rearrange",
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]

@@ -4,19 +4,18 @@ The training functions return `out`, or `(out, lse, probs)` with `return_attn_pr
 Libraries read these signatures with `inspect`, so every argument is spelled out and no function is decorated.
 """
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 from attnkit.compat import _shared
 from attnkit.compat._shared import Keywords, dense, packed, scores
+from attnkit.compat.flash_attn import extension as flash_attn_gpu
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_func as sparse_attn_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_varlen_func as sparse_attn_varlen_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_with_sla as sparse_attn_with_sla
 from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
-from attnkit.functional.kvcache import attention_with_kvcache
 
 
 def flash_attn_func(
@@ -162,32 +161,13 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """`attention_with_kvcache`, outside autograd. Without `cache_seqlens` every slot is in use."""
-    if cache_seqlens is None:
-        if k is not None:
-            raise ValueError("k is given without cache_seqlens, which says where it is written")
-        cache_seqlens = _capacity(k_cache, block_table)
-    with _shared.as_kernel(q):
-        return attention_with_kvcache(
-            q,
-            k_cache,
-            v_cache,
-            cache_seqlens=cache_seqlens,
-            k=k,
-            v=v,
-            block_table=block_table,
-            cache_batch_idx=cache_batch_idx,
-            cache_leftpad=cache_leftpad,
-            rotary_cos=rotary_cos,
-            rotary_sin=rotary_sin,
-            rotary_interleaved=rotary_interleaved,
-            scale=softmax_scale,
-            causal=causal,
-            window=_shared.sides(window_size),
-            alibi_slopes=alibi_slopes,
-            softcap=softcap,
-            num_splits=num_splits or None,
-            return_lse=return_softmax_lse,
-        )
+    window = _shared.sides(window_size) or (-1, -1)
+    if not isinstance(window, tuple) or len(window) != 2:
+        raise TypeError(f"window_size is {window_size!r}; expected a pair")
+    new, where = (k, v, cache_seqlens, rotary_cos, rotary_sin), (cache_batch_idx, cache_leftpad, block_table)
+    options = (alibi_slopes, None, softmax_scale, causal, *window, softcap, rotary_interleaved, num_splits)
+    out, lse = flash_attn_gpu.fwd_kvcache(q, k_cache, v_cache, *new, *where, *options)
+    return (out, lse) if return_softmax_lse else out
 
 
 def _flash_attn_forward(
@@ -204,9 +184,8 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(out, lse, probs, rng_state), outside autograd."""
-    window = (window_size_left, window_size_right)
-    options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    return _forward(q, k, v, options | dense(q), return_softmax)
+    options = (dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap)
+    return flash_attn_gpu.fwd(q, k, v, None, alibi_slopes, *options, return_softmax, None)
 
 
 def _flash_attn_varlen_forward(
@@ -231,15 +210,9 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same for a packed batch. Rows outside every sequence are always zeroed, which is what `zero_tensors` asks."""
-    window = (window_size_left, window_size_right)
-    where = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes) | where
-    if block_table is None:
-        return _forward(q, k, v, options | _shared.used_keys(q, where, seqused_k, leftpad_k), return_softmax)
-    _shared.refuse_with_pages(return_softmax=return_softmax)
-    with _shared.as_kernel(q):
-        result = _shared.paged_forward(q, k, v, options, block_table, seqused_k, leftpad_k)
-    return result.out, result.lse, _shared.probs_or_blank(result), _shared.state_or_blank(result)
+    where = (cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes, max_seqlen_q, max_seqlen_k)
+    options = (dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap)
+    return flash_attn_gpu.varlen_fwd(q, k, v, None, *where, *options, return_softmax, None)
 
 
 def _flash_attn_backward(
@@ -263,11 +236,8 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     """Fills dq, dk and dv, and returns rowsum(out * dout). `out` and the LSE may be merged over more keys than k's."""
-    window = (window_size_left, window_size_right)
-    options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
-    found = _shared.backward(dout, q, k, v, out, softmax_lse, rng_state, options | dense(q))
-    _shared.fill_gradients(found, dq, dk, dv)
-    return found.delta
+    options = (dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, deterministic)
+    return flash_attn_gpu.bwd(dout, q, k, v, out, softmax_lse, dq, dk, dv, alibi_slopes, *options, None, rng_state)[3]
 
 
 def _flash_attn_varlen_backward(
@@ -296,12 +266,10 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     """The same for a packed batch."""
-    window = (window_size_left, window_size_right)
-    options = scores(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
-    options |= packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    found = _shared.backward(dout, q, k, v, out, softmax_lse, rng_state, options)
-    _shared.fill_gradients(found, dq, dk, dv)
-    return found.delta
+    tensors = (dout, q, k, v, out, softmax_lse, dq, dk, dv)
+    where = (cu_seqlens_q, cu_seqlens_k, alibi_slopes, max_seqlen_q, max_seqlen_k)
+    options = (dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap)
+    return flash_attn_gpu.varlen_bwd(*tensors, *where, *options, deterministic, None, rng_state)[3]
 
 
 # Upstream has a second name for each, and some libraries import that one as soon as they find the package.
@@ -319,23 +287,8 @@ def _unstack(stacked: Tensor, name: str, *axes: str | int) -> tuple[Tensor, ...]
     return stacked.unbind(-3)
 
 
-def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
-    """A sequence's slots. A wrong rank gives some number, so that the call goes on to name it."""
-    require_tensors(k_cache=k_cache)
-    pages = math.prod(block_table.shape[1:]) if isinstance(block_table, Tensor) else 1
-    return pages * math.prod(k_cache.shape[1:2])
-
-
 def _train(q: Tensor, k: Tensor, v: Tensor, options: Keywords, return_attn_probs: bool) -> Any:
     if not return_attn_probs:
         return attention(q, k, v, **options)
     result = _shared.forward(q, k, v, options, q.dtype if options["dropout_p"] else None)
     return result.out, result.lse, _shared.probs_or_blank(result)
-
-
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Keywords, return_softmax: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    with _shared.as_kernel(q):
-        result = _shared.forward(q, k, v, options, q.dtype if return_softmax else None)
-    return result.out, result.lse, _shared.probs_or_blank(result), _shared.state_or_blank(result)

@@ -1,3 +1,5 @@
 """Stands in for `flash_attn.utils`."""
 
-from attnkit.compat.flash_attn.utils import sparse_utils as sparse_utils
+from attnkit.compat._submodules import on_first_use
+
+__getattr__ = on_first_use(__name__)

@@ -1,0 +1,5 @@
+"""Stands in for `flash_attn.ops.triton`."""
+
+from attnkit.compat._submodules import on_first_use
+
+__getattr__ = on_first_use(__name__)
