@@ -1,6 +1,5 @@
 """Runs a program that was written for the libraries that attnkit replaces."""
 
-import contextlib
 import importlib.util
 import os
 import runpy
@@ -8,17 +7,13 @@ import sys
 from importlib.machinery import PathFinder
 from typing import NoReturn
 
-from attnkit import compat
-from attnkit.compat import sdpa
-
-_until_exit = contextlib.ExitStack()
+from attnkit.tools import run_switch
 
 
-def run_program(target: str, args: list[str], *, module: bool) -> None:
-    """Does what `python target args` or `python -m target args` does, with the drop-ins and the SDPA patch in place.
+def run_program(target: str, args: list[str], *, module: bool, quiet: bool = False) -> None:
+    """Does what `python target args` or `python -m target args` does, with the drop-ins and the patches in place.
 
-    The process becomes the program's. Nothing is undone on return, since its threads and exit handlers may still run.
-    Its exceptions, SystemExit included, pass through.
+    The process becomes the program's. Its exceptions, SystemExit included, pass through.
     """
     if module:
         # Only the top package is looked up, since finding a submodule would import it before the drop-ins are there.
@@ -29,8 +24,8 @@ def run_program(target: str, args: list[str], *, module: bool) -> None:
         folders = [os.path.dirname(os.path.realpath(target))] if os.path.isfile(target) else []  # runpy adds a folder
     else:
         _refuse(f"the script {target!r} does not exist")
-    compat.install()
-    _until_exit.enter_context(sdpa.patch())
+    run_switch.switch(quiet=quiet, child=False)
+    run_switch.reach_children(quiet=quiet)
     sys.argv, sys.path[:0] = [target, *args], folders
     if module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
