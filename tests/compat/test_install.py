@@ -64,7 +64,7 @@ def real(tmp_path, monkeypatch):
         "flash_attn_3/__init__.py": "",
         "cuequivariance_torch/__init__.py": "from .primitives.triangle import *",
         "cuequivariance_torch/primitives/__init__.py": "",
-        "cuequivariance_torch/primitives/triangle.py": "triangle_attention = len\ntriangle_multiplicative_update = 'real'",
+        "cuequivariance_torch/primitives/triangle.py": "triangle_attention = len\nother = 'real'",
         "kernels.py": "def get_kernel(repo_id, version=None): return 'real'\ndef has_kernel(repo_id): return False",
         "video/wan/modules/attention.py": "import flash_attn_interface\nFLASH_ATTN_3_AVAILABLE = True",
         "flash_attn/bert_padding.py": "pad_input = 'real'",
@@ -223,7 +223,7 @@ def test_a_real_cuequivariance_loses_only_its_attention(real, install):
 
     assert cue.triangle_attention is cue.primitives.triangle.triangle_attention
     assert cue.triangle_attention is compat.cuequivariance_torch.triangle_attention
-    assert cue.triangle_multiplicative_update == "real"
+    assert cue.other == "real"
     handle.remove()
     assert cue.triangle_attention is len
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from attnkit.compat import _shared
 from attnkit.compat._hand_back import Unserved
 from attnkit.compat._shared import Keywords
-from attnkit.functional.arguments import integer, require_tensors
 from attnkit.functional.attention import AttentionGradients, attention
 from attnkit.functional.kvcache import attend_paged, attend_split
 from attnkit.ops.attention.validate import MAX_HEAD_SIZE
+from attnkit.ops.checks import integer, require_tensors
 from attnkit.problem import E4M3
 
 Descale = tuple[Tensor | None, Tensor | None, Tensor | None]

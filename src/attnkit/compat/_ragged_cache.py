@@ -8,8 +8,8 @@ from torch import Tensor
 from attnkit.compat import _ragged, _shared
 from attnkit.compat._ragged import Descale, Sequences
 from attnkit.compat._shared import Keywords
-from attnkit.functional.arguments import integer, require_tensors
 from attnkit.functional.kvcache import attention_with_kvcache
+from attnkit.ops.checks import integer, require_tensors
 from attnkit.ops.rotary.operators import rotate
 from attnkit.problem import E4M3
 
@@ -39,7 +39,7 @@ def attend(
     chunk: int,
     num_splits: int,
 ) -> tuple[Tensor, Tensor]:
-    """`where.seqused_k` counts the slots in use before the append, and `rows` picks each sequence's row of the cache."""
+    """`where.seqused_k` counts the slots in use before the append, and `rows` is each sequence's row."""
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     lengths, table = where.seqused_k, where.page_table
     if lengths is None:

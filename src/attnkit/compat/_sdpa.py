@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._shared import number
-from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.checks import require_tensors
 
 
 def scaled_dot_product_attention(

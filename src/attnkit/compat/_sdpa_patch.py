@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend
 from attnkit.compat import _hand_back, _sdpa, _shared
 from attnkit.compat._hooks import swapped
 from attnkit.functional.arguments import autocast
-from attnkit.ops.attention.validate import FLOATS, MAX_HEAD_SIZE
+from attnkit.ops.attention.validate import MAX_HEAD_SIZE
+from attnkit.ops.checks import FLOATS
 
 PLAIN = (Tensor, torch.nn.Parameter)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import attnkit
-from attnkit.functional.arguments import require_tensors
+from attnkit.ops.checks import require_tensors
 
 __all__ = ["TriMulPrecision", "mask_to_kv_lengths", "triangle_attention", "triangle_multiplicative_update"]
 
@@ -118,7 +118,7 @@ def _five_axes(x: Tensor, name: str) -> Tensor:
 
 
 def _row_statistics(q: Tensor, k: Tensor, bias: Tensor, mask: Tensor | None, scale: float | None) -> list[Tensor]:
-    """The LSE and the largest score. The kernels keep no maximum, so the scores are formed again, a few rows at once."""
+    """The LSE and the largest score. The kernels keep no maximum, so this forms the scores, a few rows at once."""
     batch, rows, heads, queries, size = q.shape
     results = [q.new_zeros(q.shape[:-1], dtype=torch.float32) for _ in range(2)]
     step = max(SCORES_AT_ONCE // max(batch * heads * queries * k.shape[3], 1), 1)

@@ -12,8 +12,8 @@ from attnkit.compat import _ragged, _ragged_cache, _shared
 from attnkit.compat._ragged import Sequences
 from attnkit.compat._ragged_cache import New
 from attnkit.compat._shared import scores
-from attnkit.functional.arguments import integer, require_tensors
 from attnkit.functional.merge import merge
+from attnkit.ops.checks import integer, require_tensors
 
 __all__ = [
     "flash_attn_combine",

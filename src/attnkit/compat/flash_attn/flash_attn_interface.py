@@ -14,8 +14,8 @@ from attnkit.compat.flash_attn import extension as flash_attn_gpu
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_func as sparse_attn_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_varlen_func as sparse_attn_varlen_func
 from attnkit.compat.flash_attn.sparse_interface import sparse_attn_with_sla as sparse_attn_with_sla
-from attnkit.functional.arguments import require_tensors
 from attnkit.functional.attention import attention
+from attnkit.ops.checks import require_tensors
 
 
 def flash_attn_func(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit.compat._shared import split_qkv
 from attnkit.compat.flash_attn.ops.triton.rotary import apply_rotary, overwrite
-from attnkit.functional.arguments import require_tensors
+from attnkit.ops.checks import require_tensors
 
 __all__ = [
     "RotaryEmbedding",

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from attnkit.compat._shared import constant
-from attnkit.functional.arguments import flag, integer, require_tensors
-from attnkit.ops.rotary.operators import rotate, rotate_
+from attnkit.ops.checks import flag, integer
+from attnkit.ops.rotary.operators import rotate
 
 __all__ = ["apply_rotary"]
 
@@ -26,15 +26,11 @@ def apply_rotary(
     cos and sin are (positions, pairs). Token t of sequence b stands at `seqlen_offsets[b] + t`. `interleaved` pairs
     channel 2m with 2m + 1, and otherwise m with m + pairs. `conjugate` turns the other way.
     """
-    require_tensors(x=x, cos=cos, sin=sin, **({} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}))
     offsets = seqlen_offsets if isinstance(seqlen_offsets, Tensor) else integer(seqlen_offsets, "seqlen_offsets")
     how = (constant(cos), constant(sin), offsets, cu_seqlens, flag(interleaved, "interleaved"), bool(conjugate))
-    if not inplace:
-        return rotate(x, *how)
-    if x.requires_grad and torch.is_grad_enabled():
+    if inplace and isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
         return overwrite(x, rotate(x, *how))
-    rotate_(x, *how)
-    return x
+    return rotate(x, *how, in_place=bool(inplace))
 
 
 def overwrite(x: Tensor, result: Tensor) -> Tensor:
