@@ -124,7 +124,8 @@ class Operator:
 
     def _by_name(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Tensors, Settings]:
         """The dispatcher leaves out the last arguments where they have their defaults."""
-        tensors, settings = {}, {}
+        tensors: Tensors = {}
+        settings: Settings = {}
         for at, (name, is_tensor, default) in enumerate(self.positional):
             if (x := arguments[at] if at < len(arguments) else default) is not None:
                 (tensors if is_tensor else settings)[name] = tuple(x) if isinstance(x, list) else x

@@ -70,7 +70,7 @@ def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
-KernelFunction = _SingleLevelFunction
+KernelFunction: Any = _SingleLevelFunction
 """An `autograd.Function` that stands where a built-in operator's autograd kernel does, so that each of `torch.func`'s
 transforms passes through it on its own. Its `apply` also skips a Python wrapper."""
 
@@ -110,9 +110,8 @@ def teach_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
     A counter copies the formulas when it is made, so those that are counting now are told as well.
     """
     if module := sys.modules.get("torch.utils.flop_counter"):
-        counters = [
-            mode.counter for mode in _get_current_dispatch_mode_stack() if type(mode) is module._FlopCounterMode
-        ]
+        modes: list[Any] = _get_current_dispatch_mode_stack()
+        counters = [mode.counter for mode in modes if type(mode) is module._FlopCounterMode]
         for registry in (module.flop_registry, *(counter.flop_registry for counter in counters)):
             for operator, formula in formulas.items():
                 formula._get_raw = True  # type: ignore[attr-defined]

@@ -228,7 +228,8 @@ class _Writer:
 
     def read(self, arguments: dict[str, Any]) -> None:
         """Takes each free size from where it first stands, and compares the arguments with what they should be."""
-        checks, seen = [], {}
+        checks = []
+        seen: dict[str, str] = {}
         for name, expected in arguments.items():
             members = expected if isinstance(expected, tuple) else (expected,)
             places = [f"{name}[{at}]" for at in range(len(members))] if members is expected else [name]

@@ -1,9 +1,9 @@
 """Keeps dq accurate where the keys share an offset, as those of trained models do.
 
 A row of ds sums to a known number, mostly 0, so an offset in k should leave dq = ds k alone. But ds is rounded to 16
-bits, and its delta comes from a rounded output. The row's *excess* over the known sum then meets the whole offset, which
-may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from dq.
-Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
+bits, and its delta comes from a rounded output. The row's *excess* over the known sum then meets the whole offset,
+which may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from
+dq. Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
 """
 
 from typing import NamedTuple
