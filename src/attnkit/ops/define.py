@@ -128,7 +128,8 @@ class Operator:
         settings: Settings = {}
         for at, (name, is_tensor, default) in enumerate(self.positional):
             if (x := arguments[at] if at < len(arguments) else default) is not None:
-                (tensors if is_tensor else settings)[name] = tuple(x) if isinstance(x, list) else x
+                found: dict[str, Any] = tensors if is_tensor else settings
+                found[name] = tuple(x) if isinstance(x, list) else x
         return tensors, settings | keywords
 
     def _kernel(self, rule: Rule, *arguments: Any, **keywords: Any) -> Any:

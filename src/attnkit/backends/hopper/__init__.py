@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 FEATURES = TERMS - PAGES - (LISTS - BLOCKS)
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -72,9 +72,10 @@ def describe(problem: Problem) -> str:
     ahead, back = forward_tiles(problem), backward_tiles(problem)
     return (
         f"forward: {64 * ahead.groups} x {ahead.keys} tiles, {ahead.groups} warpgroups, {ahead.stages} stages"
-        f"{f', {ahead.programs} programs on an SM' * (ahead.programs > 1)}{', FP8' * takes_fp8(problem)}\n"
-        f"backward: 64 x {back.keys} tiles, 2 warpgroups, {back.stages} stages"
-        f"{f'; dq apart, in {64 * dq_tiles(problem).groups} x 64 tiles' * (not back.piece)}"
+        f"{f', {ahead.programs} programs on an SM' * (ahead.programs > 1)}{', FP8' * takes_fp8(problem)}"
+        f"{', a fixed reference' * ahead.fixed}\n"
+        f"backward: {back.queries} x {back.keys} tiles, 2 warpgroups, {back.stages} stages"
+        f"{f'; dq apart, in {64 * dq_tiles(problem).groups} x {dq_tiles(problem).keys} tiles' * (not back.piece)}"
     )
 
 

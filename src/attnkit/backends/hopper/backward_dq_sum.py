@@ -16,13 +16,14 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, plane_count, plane_tiles, query_work
-from attnkit.backends.common.sequences import Batch, bare_batch, open_sequence, query_origin
+from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, store_rows, strided
 from attnkit.backends.hopper.versions import barrier
-from attnkit.backends.side_kernels.row_stats import RowStats, stats_tile
-from attnkit.problem import Problem
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, stats_origin, stats_tile
+from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
@@ -62,10 +63,13 @@ def sums_map(sums: View, pieces: Pieces) -> Descriptor:
     return Descriptor(View(sums.slot, sums.dtype, shape, strides), block, gl.NVMMASharedLayout(0, 32, rank=3))
 
 
-def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
+def finish(
+    plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, gradients: Gradients[View]
+) -> None:
     schedule = plane_by_plane(problem, problem.heads, problem.queries, stats.BLOCK.value)
-    result = strided(dq, problem.batch_shape, sums.shape[1] // stats.BLOCK.value)
-    arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
+    width = sums.shape[1] // stats.BLOCK.value
+    centring, result = centring_of(problem, gradients.dv, width), strided(gradients.dq, problem.batch_shape, width)
+    arguments = (sums, pieces, stats, batch_of(problem), schedule, centring, result, problem.scale)
     launch(plan, _finish_dq, schedule.total, *arguments, num_warps=4)
 
 
@@ -113,6 +117,7 @@ def _finish_dq(
     stats: RowStats,
     batch: Batch,
     schedule: Schedule,
+    centring: Centring,
     dq: Strided,
     scale: tl.tensor,
     PDL: tl.constexpr,
@@ -130,5 +135,8 @@ def _finish_dq(
         flat = tl.load(at, mask=tl.load(pieces.counters + first + index) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
-        piece = _in_matrix_order((flat * scale).to(dq.pointer.dtype.element_ty), pieces.WIDTH)
-        store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece)
+        piece = _in_matrix_order(flat, pieces.WIDTH)
+        if stats.CENTRED:
+            excess = tl.load(excess_at(stats, stats_origin(stats, batch, sequence, work.head) + rows))
+            piece -= excess * key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
+        store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece * scale)

@@ -21,8 +21,8 @@ from attnkit.backends.hopper.backward_wide_dq import plan_dq
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, open_outbox
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
-from attnkit.backends.hopper.tuning import backward_tiles, width_of
-from attnkit.backends.hopper.wgmma import constant, spans_of
+from attnkit.backends.hopper.tuning import backward_tiles, dq_tiles, width_of
+from attnkit.backends.hopper.wgmma import WIDEST, constant, spans_from, spans_of
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue, tile_counter
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
@@ -40,16 +40,20 @@ from attnkit.runtime.view import View
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, width = backward_tiles(problem), width_of(problem)
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.qkv, saved.dout))
-    maps = tuple(token_map(problem, view, 64, width) for view in (q, dout, k, v))
+
+    def maps(queries: int, keys: int) -> tuple[Descriptor, ...]:
+        sides = ((q, queries), (dout, queries), (k, keys), (v, keys))
+        return tuple(token_map(problem, view, rows, width) for view, rows in sides)
+
     if tiles.piece:
         sums, pieces = open_sums(plan, problem, width, tiles.piece)
         stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
-        _plan_pass(plan, problem, maps, stats, gradients, sums_map(sums, pieces), pieces)
-        finish(plan, problem, sums, pieces, stats, gradients.dq)
+        _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, sums_map(sums, pieces), pieces)
+        finish(plan, problem, sums, pieces, stats, gradients)
     else:
         stats = prepare_rows(plan, problem, saved, gradients.delta, 64)
-        _plan_pass(plan, problem, maps, stats, gradients, None, None)
-        plan_dq(plan, problem, maps, stats, gradients.dq)
+        _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, None, None)
+        plan_dq(plan, problem, maps(64, dq_tiles(problem).keys), stats, gradients)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, dout, stats, gradients.dbias)
 
@@ -65,7 +69,12 @@ def _plan_pass(
 ) -> None:
     tiles, width, repeatable = backward_tiles(problem), width_of(problem), problem.options.deterministic
     fields = stats.pointer
-    rows = View(fields.slot, torch.float32, (fields.shape[0] * fields.strides[0] // 64, 64), (64, 1))
+    rows = View(
+        fields.slot,
+        torch.float32,
+        (fields.shape[0] * fields.strides[0] // tiles.queries, tiles.queries),
+        (tiles.queries, 1),
+    )
     splits, ordered = _splits(problem, tiles.keys), repeatable and pieces is not None
     summed = splits > 1 and not repeatable
     alive, listed, by_query = _lists(plan, problem, tiles.keys)
@@ -73,7 +82,6 @@ def _plan_pass(
     if listed and not ordered:
         schedule = longest_first(plan, problem, schedule, listed.rows.pointer, tiles.keys, listed.OWNER.value, True)
     programs = least(schedule.total, problem.machine.processors)
-    counter = tile_counter(plan, schedule, programs, ordered)
 
     with key_gradient_parts(plan, gradients, 1 if summed else splits, summed) as parts:
         by_tma = tiles.outbox > 0 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
@@ -81,14 +89,13 @@ def _plan_pass(
             for view in parts:
                 plan.call(torch.Tensor.zero_, view)
         more_maps = (
-            Descriptor(rows, (1, 64), gl.NVMMASharedLayout(0, 32, rank=2)),
+            Descriptor(rows, (1, tiles.queries), gl.NVMMASharedLayout(0, 32, rank=2)),
             *term_maps(problem, 64, 64, tiles.term_room),
             sums,
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
         k_spans, v_spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
-        dk, dv = (constant(spans_of(size)) for size in (problem.dim, problem.v_dim))
         call = BackwardCall(
             batch=batch_of(problem),
             terms=terms_of(problem),
@@ -101,16 +108,21 @@ def _plan_pass(
             results=results,
             k_spans=k_spans,
             v_spans=v_spans,
-            owned=((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ())),
+            owned=(),
             KEYS=gl.constexpr(tiles.keys),
+            QUERIES=gl.constexpr(tiles.queries),
+            HELD=gl.constexpr(tiles.held),
             STAGES=gl.constexpr(tiles.stages),
             D=gl.constexpr(width),
             OUTBOX=gl.constexpr(tiles.outbox),
             SUMMED=gl.constexpr(summed),
             PAIRED=gl.constexpr(0 < problem.options.block_k < tiles.keys),
         )
-        arguments = (*maps, *more_maps, call, schedule, counter)
-        launch(plan, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
+        for first in range(0, max(problem.dim, problem.v_dim), WIDEST):
+            dk, dv = (constant(spans_from(size, first)) for size in (problem.dim, problem.v_dim))
+            call = call._replace(owned=((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ())))
+            arguments = (*maps, *more_maps, call, schedule, tile_counter(plan, schedule, programs, ordered))
+            launch(plan, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
 
 
 def _splits(problem: Problem, keys: int) -> int:
@@ -157,11 +169,15 @@ def hopper_backward(
     shared = BackwardShared(
         open_queue(4 if call.OUTBOX > 0 else 2),
         open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
-        open_inbox(allocate_tiles(q_map, call.STAGES), 2, FIRST_NAME),
+        open_inbox(allocate_tiles(q_map, call.STAGES), call.STAGES, 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
-        gl.allocate_shared_memory(gl.float32, [call.STAGES * call.stats.FIELDS, 1, 64], stats_map.layout),
+        gl.allocate_shared_memory(
+            gl.float32, [call.STAGES * call.stats.FIELDS * 64 // call.QUERIES, 1, call.QUERIES], stats_map.layout
+        ),
         _allocate_swap(call, q_map.dtype),
         _open_outbox(call, k_map),
+        _allocate_ones(q_map.dtype),
+        gl.allocate_shared_memory(gl.float32, [max(call.OUTBOX, 1), 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
@@ -209,8 +225,18 @@ def _allocate_swap(call: BackwardCall, DTYPE: gl.constexpr) -> gl.shared_memory_
     if call.KEYS == 128:
         swap = gl.allocate_shared_memory(DTYPE, [4, 64, 64], gl.NVMMASharedLayout.get_default_for([64, 64], DTYPE))
     else:  # Four threads write 8 floats of a row, and four such rows fill the banks.
-        swap = gl.allocate_shared_memory(gl.float32, [call.STAGES, 64, 64], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+        swap = gl.allocate_shared_memory(
+            gl.float32,
+            [call.STAGES, 64, call.QUERIES],
+            gl.SwizzledSharedLayout(8, 1 if call.QUERIES == 64 else 2, min(4, call.QUERIES // 8), [1, 0]),
+        )
     return swap
+
+
+@gluon.jit
+def _allocate_ones(DTYPE: gl.constexpr) -> gl.shared_memory_descriptor:
+    ones = gl.full([8, 16], 1.0, DTYPE, gl.BlockedLayout([1, 1], [2, 16], [4, 1], [1, 0]))
+    return gl.allocate_shared_memory(DTYPE, [8, 16], gl.NVMMASharedLayout(32, 16, rank=2), ones)
 
 
 @gluon.jit

@@ -27,19 +27,10 @@ from attnkit.backends.hopper.backward_producer import (
     query_tile,
     walk_of,
 )
-from attnkit.backends.hopper.backward_scores import (
-    SCORES,
-    Keys,
-    has_holes,
-    open_keys,
-    probabilities,
-    row_stat,
-    tile_survivors,
-)
+from attnkit.backends.hopper.backward_scores import Keys, has_holes, open_keys, probabilities, row_stat, tile_survivors
 from attnkit.backends.hopper.backward_wide_dkdv import dk_step, dv_step
 from attnkit.backends.hopper.channels import (
     FIRST_TURN,
-    Channel,
     arrive,
     meet,
     receive,
@@ -50,8 +41,10 @@ from attnkit.backends.hopper.channels import (
     stage_of,
 )
 from attnkit.backends.hopper.staged_terms import skip_term
+from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.hopper.wgmma import (
     finished,
+    held,
     resident,
     result_layout,
     scaled,
@@ -63,6 +56,8 @@ from attnkit.backends.hopper.wgmma import (
 from attnkit.backends.hopper.work_queue import NO_MORE, read
 from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
 
+SCORES = gl.constexpr(result_layout(64))
+
 
 @gluon.jit
 def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexpr) -> None:
@@ -73,10 +68,12 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
         start, stop, _ = own_keys(call, sequence, work, GROUP)
         dk, dv = zeros(call.owned[GROUP][0]), zeros(call.owned[GROUP][1])
         receive(shared.keys, work_count)
-        held = ()
-        if call.D <= 64:  # There are registers to spare, and shared memory's bandwidth is short.
-            for which in gl.static_range(2):
-                held += (shared.keys.slots.index(2 * which + GROUP).load(gl.DotOperandLayout(0, SCORES, 2)),)
+        k_held, v_held = (), ()
+        if call.KEYS == 128 or GROUP == 0:
+            k_held = held(shared.keys.slots.index(GROUP), call.k_spans, min(call.HELD, len(call.k_spans)), call.QUERIES)
+        if call.KEYS == 128 or GROUP == 1:
+            v = shared.keys.slots.index(2 + GROUP if call.KEYS == 128 else 1)
+            v_held = held(v, call.v_spans, min(call.HELD, len(call.v_spans)), call.QUERIES)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
             keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
@@ -84,11 +81,11 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
                 tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
                 edge = at_edge(walk, walk.last - 1 - index) | holed
                 if call.KEYS == 64 and GROUP == 0:
-                    dv = dv_step(call, shared, keys, dv, tile, edge, count)
+                    dv = dv_step(call, shared, keys, k_held, dv, tile, edge, count)
                 elif call.KEYS == 64:
-                    dk = dk_step(call, shared, keys, dk, tile, count)
+                    dk = dk_step(call, shared, keys, v_held, dk, tile, count)
                 elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
-                    dk, dv, sent = _step(call, shared, keys, held, dk, dv, tile, edge, count, sent, GROUP)
+                    dk, dv, sent = _step(call, shared, keys, k_held, v_held, dk, dv, tile, edge, count, sent, GROUP)
                 else:
                     sent = _skip(call, shared, count, sent, GROUP)
                 count += 1
@@ -106,7 +103,8 @@ def _step(
     call: BackwardCall,
     shared: BackwardShared,
     keys: Keys,
-    held: gl.tuple,
+    k_held: gl.tuple,
+    v_held: gl.tuple,
     dk: gl.tuple,
     dv: gl.tuple,
     tile: gl.tensor,
@@ -120,11 +118,8 @@ def _step(
     q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
     receive(shared.queries, count)
     shift = row_stat(call, shared, count, SHIFT)  # Now, since the products will keep shared memory busy.
-    if len(held) == 0:
-        k, v = resident(shared.keys.slots, GROUP, count), resident(shared.keys.slots, 2 + GROUP, count)
-    else:
-        k, v = held
-    next_products, next_dp = start_scores(k, q, call.k_spans), start_scores(v, dout, call.v_spans)
+    k, v = resident(shared.keys.slots, GROUP, count), resident(shared.keys.slots, 2 + GROUP, count)
+    next_products, next_dp = start_scores(k, q, call.k_spans, k_held), start_scores(v, dout, call.v_spans, v_held)
     products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
     p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
     keep = tile_survivors(call, keys, tile)
@@ -139,7 +134,7 @@ def _step(
         next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(len(next_dk), deps=[next_dq]))
+        sent = _send_dq(shared, sent, finished(next_dq, len(next_dk)))
     else:
         next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         _share(call, shared, ds, count, GROUP)
@@ -187,12 +182,22 @@ def _start_piece(
 
 
 @gluon.jit
-def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: gl.constexpr) -> Any:
-    """This warpgroup's piece, over both warpgroups' keys."""
+def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: gl.constexpr) -> tuple:
+    """This warpgroup's piece, over both warpgroups' keys; and with the first piece, the sums of the rows of ds."""
     meet(FIRST_TURN + (count & 1), 256)
     at = (count & 1) * 2
     dq = _start_piece(shared.swap.index(at), resident(shared.keys.slots, 0, count), None, GROUP, call.pieces.WIDTH)
-    return _start_piece(shared.swap.index(at + 1), resident(shared.keys.slots, 1, count), dq, GROUP, call.pieces.WIDTH)
+    started = (
+        _start_piece(shared.swap.index(at + 1), resident(shared.keys.slots, 1, count), dq, GROUP, call.pieces.WIDTH),
+    )
+    if call.stats.CENTRED and GROUP % call.pieces.COUNT == 0:
+        runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
+        excess = gl.zeros([64, 8], gl.float32, result_layout(8))
+        for run in gl.static_range(8):
+            ds = runs.index(4 * at + run).permute((1, 0))
+            excess = warpgroup_mma(ds, shared.ones.permute((1, 0)), excess, use_acc=run > 0, is_async=True)
+        started += (excess,)
+    return started
 
 
 @gluon.jit
@@ -201,15 +206,19 @@ def _whole_dq(
 ) -> gl.tensor:
     """Where dq is one piece, the warpgroups take every other step's."""
     if call.pieces.COUNT == 2 or (count & 1) == GROUP:
-        sent = _send_dq(shared.outbox, sent, warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, GROUP)]))
+        sent = _send_dq(shared, sent, finished(_start_dq(call, shared, count, GROUP)))
     return sent
 
 
 @gluon.jit
-def _send_dq(outbox: Channel, sent: gl.tensor, dq: gl.tensor) -> gl.tensor:
-    reserve(outbox, sent)
-    outgoing_piece(outbox, sent, dq.shape[1]).store(in_register_order(dq))
-    send(outbox, sent)
+def _send_dq(shared: BackwardShared, sent: gl.tensor, results: gl.tuple) -> gl.tensor:
+    reserve(shared.outbox, sent)
+    dq = results[0]
+    WIDTH: gl.constexpr = dq.shape[1]
+    outgoing_piece(shared.outbox, sent, WIDTH).store(in_register_order(dq))
+    if len(results) > 1:
+        shared.excess.index(stage_of(shared.outbox, sent)).store(gl.max(results[1], 1))
+    send(shared.outbox, sent)
     return sent + 2
 
 

@@ -19,7 +19,7 @@ from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, quer
 from attnkit.backends.hopper.versions import reinterpret, tma_add, tma_load, tma_store
 from attnkit.backends.hopper.wgmma import Spans
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, close_queue, first_index, next_index, post, read
-from attnkit.backends.side_kernels.row_stats import RowStats, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, stats_tile
 
 
 class BackwardCall(NamedTuple):
@@ -43,6 +43,10 @@ class BackwardCall(NamedTuple):
     owned: tuple[tuple[Spans, Spans], ...]
     """For each warpgroup, its spans of dk and of dv."""
     KEYS: gl.constexpr
+    QUERIES: gl.constexpr
+    """In each step."""
+    HELD: gl.constexpr
+    """The spans of k, and of v, that are kept in registers."""
     STAGES: gl.constexpr
     D: gl.constexpr
     OUTBOX: gl.constexpr
@@ -66,6 +70,10 @@ class BackwardShared(NamedTuple):
     step's slot, knows that the other is done with it."""
     outbox: Channel
     """From the warpgroups to their writing warps. The first has the even messages, and the second the odd."""
+    ones: gl.shared_memory_descriptor
+    """(8, 16). A product with it sums each row of ds, for `centring.py`."""
+    excess: gl.shared_memory_descriptor
+    """(OUTBOX, 64): those sums, which travel with the first piece of a tile of dq."""
     bias: Channel
     mask: Channel
 
@@ -94,12 +102,20 @@ def own_keys(call: BackwardCall, sequence: Sequence, work: Work, GROUP: gl.const
 @gluon.jit
 def walk_of(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tensor) -> Walk:
     """Every warp goes through the same steps: each head in rank, and its queries from the last to the first."""
-    return query_walk(call.alive, call.listed, sequence, head, work.tile * call.KEYS, call.KEYS, 64)
+    return query_walk(call.alive, call.listed, sequence, head, work.tile * call.KEYS, call.KEYS, call.QUERIES)
 
 
 @gluon.jit
 def query_tile(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tensor, step: gl.tensor) -> tuple:
-    return tile_of(call.listed, sequence, head, work.tile * call.KEYS, step, 64)
+    return tile_of(call.listed, sequence, head, work.tile * call.KEYS, step, call.QUERIES)
+
+
+@gluon.jit
+def stats_slot(
+    call: BackwardCall, shared: BackwardShared, stage: gl.tensor, FIELD: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Each starts on 256 bytes, as TMA needs 128."""
+    return shared.stats.index((stage * call.stats.FIELDS + FIELD) * (64 // call.QUERIES))
 
 
 @gluon.jit
@@ -137,14 +153,14 @@ def produce(
                 )
                 for index in range(walk.last - walk.first):
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                    row, key, stage = tile * 64, work.tile * call.KEYS, stage_of(shared.queries, count)
+                    row, key, stage = tile * call.QUERIES, work.tile * call.KEYS, stage_of(shared.queries, count)
                     SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.FIELDS * maps.stats.block_type.nbytes
                     full = announce(shared.queries, count, SIZE)
                     load(maps.q, query_rows(sequence, head, row), 0, full, shared.queries.slots.index(stage))
                     load(maps.dout, query_rows(sequence, head, row), 0, full, shared.dout.index(stage))
                     for field in gl.static_range(call.stats.FIELDS):
-                        at = field * (call.stats.stride // 64).to(gl.int32) + first_tile + tile
-                        tma_load(maps.stats, [at, 0], full, shared.stats.index(stage * call.stats.FIELDS + field))
+                        at = (field * (call.stats.stride // 64).to(gl.int32) + first_tile) * (64 // call.QUERIES) + tile
+                        tma_load(maps.stats, [at, 0], full, stats_slot(call, shared, stage, field))
                     send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, key, True)
                     send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, key, True)
                     count += 1
@@ -169,7 +185,7 @@ def write_results(call: BackwardCall, shared: BackwardShared, maps: BackwardMaps
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
                     _write_piece(
-                        call.pieces, outbox, sent, maps.sums, piece, _piece_rank(call, sequence, work, head, tile)
+                        call, shared, sent, maps.sums, piece, _piece_rank(call, sequence, work, head, tile), GROUP
                     )
                     sent += 2
                 count += 1
@@ -199,19 +215,31 @@ def _piece_rank(call: BackwardCall, sequence: Sequence, work: Work, head: gl.ten
 
 @gluon.jit
 def _write_piece(
-    pieces: Pieces, outbox: Channel, sent: gl.tensor, sums_map: TensorMap, piece: gl.tensor, rank: gl.tensor
+    call: BackwardCall,
+    shared: BackwardShared,
+    sent: gl.tensor,
+    sums_map: TensorMap,
+    piece: gl.tensor,
+    rank: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> None:
-    if pieces.ORDERED:
-        await_counter(pieces, piece, rank)
-    receive(outbox, sent)
+    if call.pieces.ORDERED:
+        await_counter(call.pieces, piece, rank)
+    receive(shared.outbox, sent)
     # Not claimed until it is at hand, or those who wait for it could be holding it up.
-    first = rank == 0 if pieces.ORDERED else claim(pieces, piece)
+    first = rank == 0 if call.pieces.ORDERED else claim(call.pieces, piece)
     fence_async_shared()
     if first:
-        tma_store(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
+        tma_store(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
     else:
-        tma_add(sums_map, [piece, 0, 0], outgoing_piece(outbox, sent, pieces.WIDTH))
+        tma_add(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
+    if call.stats.CENTRED and GROUP % call.pieces.COUNT == 0:
+        LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+        rows = call.stats.pointer + (piece // call.pieces.COUNT).to(gl.int64) * 64 + gl.arange(0, 64, LANES)
+        gl.atomic_add(
+            excess_at(call.stats, rows), shared.excess.index(stage_of(shared.outbox, sent)).load(LANES), sem="relaxed"
+        )
     tma.store_wait(0)
-    release(outbox, sent)
-    if pieces.ORDERED or first:
-        advance_counter(pieces, piece)
+    release(shared.outbox, sent)
+    if call.pieces.ORDERED or first:
+        advance_counter(call.pieces, piece)

@@ -15,14 +15,12 @@ from attnkit.backends.common.schedule import Work
 from attnkit.backends.common.scores import Head, load_term, masked, modify, only_visible, open_head, survivors
 from attnkit.backends.common.sequences import Sequence
 from attnkit.backends.common.softmax import recompute_p
-from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShared
+from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShared, stats_slot
 from attnkit.backends.hopper.channels import stage_of
 from attnkit.backends.hopper.staged_terms import take_term
 from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.hopper.wgmma import result_layout
 from attnkit.backends.side_kernels.row_stats import REST
-
-SCORES = gl.constexpr(result_layout(64))
 
 
 class Keys(NamedTuple):
@@ -39,7 +37,7 @@ class Keys(NamedTuple):
 def open_keys(call: BackwardCall, sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.tensor) -> Keys:
     own, mask = open_head(call.terms, sequence, head), 1
     if call.terms.mask is not None and not call.terms.mask.BY_ROW:
-        mask = load_term(call.terms.mask, call.batch, own, _positions(start, start * 0), True)
+        mask = load_term(call.terms.mask, call.batch, own, _positions(call, start, start * 0), True)
     return Keys(own, start, stop, mask)
 
 
@@ -55,9 +53,9 @@ def has_holes(call: BackwardCall, sequence: Sequence, work: Work, head: gl.tenso
 
 @gluon.jit
 def row_stat(call: BackwardCall, shared: BackwardShared, count: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
-    stats = shared.stats.index(stage_of(shared.queries, count) * call.stats.FIELDS + FIELD)
-    flat = reinterpret(stats, gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return flat.load(gl.SliceLayout(0, SCORES))[None, :]
+    stats = stats_slot(call, shared, stage_of(shared.queries, count), FIELD)
+    flat = reinterpret(stats, gl.float32, [call.QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return flat.load(gl.SliceLayout(0, result_layout(call.QUERIES)))[None, :]
 
 
 @gluon.jit
@@ -73,7 +71,7 @@ def probabilities(
     GROUP: gl.constexpr,
 ) -> tuple:
     """From one tile's k . q to p, and its `Chain`."""
-    sequence, positions = keys.head.sequence, _positions(keys.start, tile)
+    sequence, positions = keys.head.sequence, _positions(call, keys.start, tile)
     bias = take_term(shared.bias, count, call.terms.bias, call.batch, keys.head, positions, True, GROUP, True)
     mask = keys.mask
     if call.terms.mask is not None and call.terms.mask.BY_ROW:
@@ -94,13 +92,14 @@ def probabilities(
 
 @gluon.jit
 def tile_survivors(call: BackwardCall, keys: Keys, tile: gl.tensor) -> gl.tensor:
-    positions = _positions(keys.start, tile)
+    positions = _positions(call, keys.start, tile)
     if call.batch.LATE_START:
         positions = Positions(positions.query, unsplit(positions.key))
     return survivors(call.terms, keys.head, positions)
 
 
 @gluon.jit
-def _positions(start: gl.tensor, tile: gl.tensor) -> Positions:
-    queries = across(tile * 64, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))
+def _positions(call: BackwardCall, start: gl.tensor, tile: gl.tensor) -> Positions:
+    SCORES: gl.constexpr = result_layout(call.QUERIES)
+    queries = across(tile * call.QUERIES, gl.arange(0, call.QUERIES, gl.SliceLayout(0, SCORES)))
     return Positions(queries, down(start, gl.arange(0, 64, gl.SliceLayout(1, SCORES))))

@@ -11,9 +11,9 @@ from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.scores import modify_backward
 from attnkit.backends.common.softmax import score_gradient
 from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShared
-from attnkit.backends.hopper.backward_scores import SCORES, Keys, probabilities, row_stat, tile_survivors
+from attnkit.backends.hopper.backward_scores import Keys, probabilities, row_stat, tile_survivors
 from attnkit.backends.hopper.channels import FIRST_TURN, arrive, meet, receive, release, slot, stage_of
-from attnkit.backends.hopper.wgmma import finished, resident, start_scores, start_sums
+from attnkit.backends.hopper.wgmma import finished, resident, result_layout, start_scores, start_sums
 from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
 
 
@@ -22,6 +22,7 @@ def dv_step(
     call: BackwardCall,
     shared: BackwardShared,
     keys: Keys,
+    k_held: gl.tuple,
     dv: gl.tuple,
     tile: gl.tensor,
     edge: gl.tensor,
@@ -32,7 +33,9 @@ def dv_step(
     q, dout = slot(shared.queries, count), shared.dout.index(stage)
     receive(shared.queries, count)
     shift = row_stat(call, shared, count, SHIFT)
-    products = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans)])
+    products = warpgroup_mma_wait(
+        0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans, k_held)]
+    )
     p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
     weights = dropped(p, call.terms.dropout, tile_survivors(call, keys, tile)).to(q.dtype)
     next_dv = start_sums(weights, dout, call.owned[0][1], dv)
@@ -45,16 +48,28 @@ def dv_step(
 
 @gluon.jit
 def dk_step(
-    call: BackwardCall, shared: BackwardShared, keys: Keys, dk: gl.tuple, tile: gl.tensor, count: gl.tensor
+    call: BackwardCall,
+    shared: BackwardShared,
+    keys: Keys,
+    v_held: gl.tuple,
+    dk: gl.tuple,
+    tile: gl.tensor,
+    count: gl.tensor,
 ) -> tuple:
     """The second warpgroup's half."""
     stage = stage_of(shared.queries, count)
     q, dout = slot(shared.queries, count), shared.dout.index(stage)
     receive(shared.queries, count)
     delta = row_stat(call, shared, count, DELTA)
-    dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 1, count), dout, call.v_spans)])
+    dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 1, count), dout, call.v_spans, v_held)])
     meet(FIRST_TURN + stage, 256)
-    ds = score_gradient(shared.swap.index(stage).load(SCORES), dp, delta, call.terms, tile_survivors(call, keys, tile))
+    ds = score_gradient(
+        shared.swap.index(stage).load(result_layout(call.QUERIES)),
+        dp,
+        delta,
+        call.terms,
+        tile_survivors(call, keys, tile),
+    )
     dk = finished(start_sums(ds.to(q.dtype), q, call.owned[1][0], dk))
     release(shared.queries, count)
     return dk

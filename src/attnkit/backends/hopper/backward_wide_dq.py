@@ -6,15 +6,19 @@ which is more than L2 can take. Working out p and dp again costs less, and the r
 
 from typing import NamedTuple
 
+import torch
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
+from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.faults import sequence_verdict
-from attnkit.backends.common.schedule import Schedule
+from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work
 from attnkit.backends.common.scores import modify_backward, survivors
-from attnkit.backends.common.sequences import query_origin
+from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, strided
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, receive, release, slot
@@ -27,38 +31,87 @@ from attnkit.backends.hopper.forward_producer import (
 )
 from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.tensor_maps import allocate_tiles
-from attnkit.backends.hopper.tuning import dq_tiles, width_of
+from attnkit.backends.hopper.tuning import dq_tiles
 from attnkit.backends.hopper.wgmma import (
+    WIDEST,
+    Spans,
+    by_rows,
     computed,
+    constant,
     finished,
+    held,
     resident,
     result_layout,
+    row_shares,
+    row_totals,
     scaled,
+    spans_from,
     start_scores,
     start_sums,
     store_spans,
+    tile_width,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
-from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
-from attnkit.problem import Problem
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, stats_origin, stats_tile
+from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
-from attnkit.runtime.launch import wait_for_previous
+from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
-
-SCORES = gl.constexpr(result_layout(64))
 
 
 class Own(NamedTuple):
     stats: RowStats
+    centres: gl.tensor | None
+    """(tiles of 64 queries, D). See `centring.py`."""
     dq: Strided
+    spans: Spans
+    """Those of dq that this launch sums."""
 
 
-def plan_dq(plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, dq: View) -> None:
+def plan_dq(
+    plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, gradients: Gradients[View]
+) -> None:
     """`maps` are those of q, dout, k and v."""
-    own = Own(stats, strided(dq, problem.batch_shape, width_of(problem)))
-    launch_persistent(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
+    width, centres = tile_width(problem.dim), None
+    if centring := centring_of(problem, gradients.dv, width):
+        schedule = plane_by_plane(problem, problem.heads, problem.queries, 64)
+        centres = plan.empty((schedule.total, width), torch.float32)
+        launch(
+            plan,
+            _find_centres,
+            schedule.total,
+            centring,
+            centres,
+            stats,
+            batch_of(problem),
+            schedule,
+            gl.constexpr(width),
+        )
+    for first in range(0, problem.dim, WIDEST):
+        own = Own(
+            stats, centres, strided(gradients.dq, problem.batch_shape, width), constant(spans_from(problem.dim, first))
+        )
+        launch_persistent(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
+
+
+@triton.jit
+def _find_centres(
+    centring: Centring,
+    centres: tl.tensor,
+    stats: RowStats,
+    batch: Batch,
+    schedule: Schedule,
+    D: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_previous(PDL)
+    work, columns = query_work(schedule, batch, tl.program_id(0), 64), tl.arange(0, D)[None, :]
+    sequence = open_sequence(batch, work.sequence)
+    if work.tile * 64 < sequence.queries:
+        at = centres + (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * D + columns
+        tl.store(at, key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns))
 
 
 @gluon.jit
@@ -77,9 +130,9 @@ def hopper_dq(
         open_queue(call.GROUPS),
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
         open_channel(allocate_tiles(dout_map, call.GROUPS), call.GROUPS, 1),
-        open_inbox(allocate_tiles(k_map, call.STAGES), call.GROUPS, FIRST_NAME),
+        open_inbox(allocate_tiles(k_map, call.STAGES), call.STAGES, call.GROUPS, FIRST_NAME),
         # ForwardShared memory has room for one tile more, and v is in use for the shorter time.
-        open_inbox(allocate_tiles(v_map, 1), call.GROUPS, FIRST_NAME + call.STAGES),
+        open_inbox(allocate_tiles(v_map, 1), 1, call.GROUPS, FIRST_NAME + call.STAGES),
         (),
         (),
     )
@@ -95,20 +148,20 @@ def _differentiate(call: ForwardCall, shared: ForwardShared, own: Own, GROUP: gl
     work_count, q_count, count = 0, gl.to_tensor(GROUP), 0
     work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
-        rows, dq = open_rows(call, work, GROUP), zeros(call.k_spans)
+        rows, dq = open_rows(call, work, 0, GROUP), zeros(own.spans)
         if rows.loaded > 0:
             skip_others(call, shared, rows, count, GROUP)
             count += rows.loaded
             receive(shared.q, q_count)
             receive(shared.dout, q_count)
             if rows.steps > 0:
-                dq = _sweep(call, shared, rows, own.stats, dq, count - rows.steps, GROUP)
+                dq = _sweep(call, shared, rows, own, dq, count - rows.steps, GROUP)
             release(shared.q, q_count)
             release(shared.dout, q_count)
             q_count += call.GROUPS
         dq = scaled(dq, call.terms.scale * sequence_verdict(call.batch, rows.head.sequence))
         origin = query_origin(own.dq, rows.head.sequence, rows.head.index)
-        store_spans(own.dq, origin, rows.first, rows.head.sequence.queries, dq, call.k_spans)
+        store_spans(own.dq, origin, rows.first, rows.head.sequence.queries, dq, own.spans)
         work_count += 1
         work = read(shared.queue, work_count)
 
@@ -118,23 +171,25 @@ def _sweep(
     call: ForwardCall,
     shared: ForwardShared,
     rows: Rows,
-    stats: RowStats,
+    own: Own,
     dq: gl.tuple,
     first: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    queries = rows.first + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
-    shift, delta, rest = load_stats(
-        stats, stats_origin(stats, call.batch, rows.head.sequence, rows.head.index) + queries
-    )
+    sequence = rows.head.sequence
+    queries = rows.first + gl.arange(0, 64, gl.SliceLayout(1, result_layout(call.KEYS)))[:, None]
+    own_stats = stats_origin(own.stats, call.batch, sequence, rows.head.index) + queries
+    shift, delta, rest = load_stats(own.stats, own_stats)
+    q_held = held(shared.q.slots.index(GROUP), call.k_spans, call.HELD, call.KEYS)
+    excess = row_shares(gl.zeros([64, call.KEYS], gl.float32, result_layout(call.KEYS)))
     for index in range(rows.steps):
         count = first + index
         k = slot(shared.k, count)
         receive(shared.k, count)
-        next_products = start_scores(resident(shared.q.slots, GROUP, count), k, call.k_spans)
+        next_products = start_scores(resident(shared.q.slots, GROUP, count), k, call.k_spans, q_held)
         receive(shared.v, count)
         next_dp = start_scores(
-            resident(shared.dout.slots, GROUP, count), resident(shared.v.slots, 0, count), call.v_spans
+            resident(shared.dout.slots, GROUP, count), resident(shared.v.slots, 0, count), call.v_spans, ()
         )
         products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
         s, positions, chain = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)
@@ -143,6 +198,22 @@ def _sweep(
         release(shared.v, count)
         ds = score_gradient(p, dp, delta, call.terms, keep)
         ds = modify_backward(ds, call.terms, chain).to(k.dtype)
-        dq = finished(start_sums(ds, k, call.k_spans, dq))
+        next_dq = start_sums(ds, k, own.spans, dq)
+        if own.stats.CENTRED:
+            excess += row_shares(ds.to(gl.float32))
+        dq = finished(next_dq)
         release(shared.k, count)
+    if own.stats.CENTRED:
+        excess = row_totals(excess, gl.sum(shift, 1)) + gl.sum(gl.load(excess_at(own.stats, own_stats)), 1)
+        tile = stats_tile(own.stats, call.batch, sequence, rows.head.index) + rows.first // 64
+        dq = _corrected(dq, excess, own.centres + tile.to(gl.int64) * call.D, own.spans)
     return dq
+
+
+@gluon.jit
+def _corrected(dq: gl.tuple, excess: gl.tensor, centre: gl.tensor, spans: gl.tuple) -> tuple:
+    result = ()
+    for at in gl.static_range(len(dq)):
+        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, dq[at].type.layout))[None, :]
+        result += (dq[at] - by_rows(excess, dq[at]) * gl.load(centre + channels),)
+    return result

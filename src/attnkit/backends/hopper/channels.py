@@ -58,9 +58,10 @@ def open_channel(slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, READE
 
 
 @gluon.jit
-def open_inbox(slots: gl.shared_memory_descriptor, READERS: gl.constexpr, NAME: gl.constexpr) -> Channel:
-    """From one warp to some warpgroups. It takes a named barrier for each slot, and must be `drain`ed."""
-    STAGES: gl.constexpr = slots.shape[0]
+def open_inbox(
+    slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr, NAME: gl.constexpr
+) -> Channel:
+    """From one warp to some warpgroups. It takes a named barrier for each stage, and must be `drain`ed."""
     return Channel(slots, barriers(STAGES, 1), Named(NAME, READERS))
 
 
@@ -83,7 +84,15 @@ def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def slot(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    return channel.slots.index(stage_of(channel, count))
+    """A tuple of bands, where a message takes several of the slots."""
+    BANDS: gl.constexpr = channel.slots.shape[0] // _ring(channel).shape[0]
+    if BANDS == 1:
+        tile = channel.slots.index(stage_of(channel, count))
+    else:
+        tile = ()
+        for band in gl.static_range(BANDS):
+            tile += (channel.slots.index(stage_of(channel, count) * BANDS + band),)
+    return tile
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ from attnkit.backends.hopper.forward_producer import (
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
-from attnkit.backends.hopper.wgmma import tile_width
+from attnkit.backends.hopper.wgmma import WIDEST, tile_width
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue
 from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
@@ -34,7 +34,18 @@ from attnkit.runtime.view import View
 
 
 def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    tiles, shape, scales = forward_tiles(problem), problem.batch_shape, None
+    tiles = forward_tiles(problem)
+    if not takes_fp8(problem):
+        problem = rounded(plan, problem)
+        q, k, v = (staged(plan, problem, view) for view in problem.qkv)
+        problem = replace(problem, inputs=problem.inputs._replace(q=q, k=k, v=v))
+    for first in range(0, problem.v_dim, WIDEST):
+        v, out = (x.narrow(-1, first, min(WIDEST, problem.v_dim - first)) for x in (problem.inputs.v, outputs.out))
+        _plan_columns(plan, replace(problem, inputs=problem.inputs._replace(v=v)), tiles, outputs._replace(out=out))
+
+
+def _plan_columns(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Outputs[View]) -> None:
+    shape, scales = problem.batch_shape, None
     dim, v_dim = tile_width(problem.dim), tile_width(problem.v_dim)
     if takes_fp8(problem):
         blocks = quantised(plan, problem, dim, v_dim)
@@ -44,22 +55,26 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
         scales = fp8.Scales(blocks.gains, blocks.scales, gl.constexpr(max(dim, v_dim)))
         problem = replace(problem, shifts=blocks.shifts)
     else:
-        problem = rounded(plan, problem)
-        maps = _maps(plan, problem, tiles)
-    by_tma = outputs.out.dtype == problem.dtype and mappable(problem, outputs.out)
-    out_map = token_map(problem, outputs.out, 64, min(v_dim, 128)) if by_tma else None
+        maps = _maps(problem, tiles)
+    by_tma = tiles.out_columns and outputs.out.dtype == problem.dtype and mappable(problem, outputs.out)
+    out_map = token_map(problem, outputs.out, 64, min(v_dim, tiles.out_columns)) if by_tma else None
     terms = term_maps(problem, 64, tiles.keys, tiles.term_room)
 
     results = results_of(problem, outputs, None if by_tma else strided(outputs.out, shape, v_dim))
-    arguments = (*maps, *terms, out_map, results, gl.constexpr(tiles.held))
+    arguments = (*maps, *terms, out_map, results, gl.constexpr(tiles.bands))
     launch_persistent(plan, problem, tiles, hopper_forward, *arguments, scales=scales)
 
 
-def _maps(plan: Plan, problem: Problem, tiles: ForwardTiles) -> list[Descriptor]:
-    q, k, v = (staged(plan, problem, view) for view in problem.qkv)
-    widest = 256 if tiles.slices == 1 else 64  # See `load_into`.
-    keys = (token_map(problem, x, tiles.keys // tiles.slices, min(tile_width(x.shape[-1]), widest)) for x in (k, v))
-    return [token_map(problem, q, 64, tile_width(problem.dim)), *keys]
+def _maps(problem: Problem, tiles: ForwardTiles) -> list[Descriptor]:
+    (q, k, v), rows = problem.qkv, tiles.keys // tiles.slices
+    dim, v_dim = 64 if tiles.bands > 1 else tile_width(problem.dim), tile_width(problem.v_dim)
+    if tiles.slices > 1:  # See `load_into`.
+        return [
+            token_map(problem, q, 64, dim),
+            token_map(problem, k, rows, min(dim, 64)),
+            token_map(problem, v, rows, min(v_dim, 64)),
+        ]
+    return [token_map(problem, q, 64, dim), token_map(problem, k, rows, dim), token_map(problem, v, rows, v_dim)]
 
 
 @gluon.jit
@@ -71,7 +86,7 @@ def hopper_forward(
     mask_map: TensorMap,
     out_map: TensorMap,
     results: Results,
-    HELD: gl.constexpr,
+    BANDS: gl.constexpr,
     call: ForwardCall,
     schedule: Schedule,
     counter: TileCounter,
@@ -80,10 +95,15 @@ def hopper_forward(
     V_TILE: gl.constexpr = [call.KEYS, call.DV] if call.scales is None else [call.DV, call.KEYS]
     shared = ForwardShared(
         open_queue(call.GROUPS),
-        open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
+        open_channel(allocate_tiles(q_map, call.GROUPS * BANDS), call.GROUPS, 1),
         (),
-        open_inbox(allocate_tiles(k_map, call.STAGES, [call.KEYS, call.D]), call.GROUPS, FIRST_NAME),
-        open_inbox(allocate_tiles(v_map, call.STAGES, V_TILE), call.GROUPS, FIRST_NAME + call.STAGES),
+        open_inbox(
+            allocate_tiles(k_map, call.STAGES * BANDS, [call.KEYS, call.D if BANDS == 1 else 64]),
+            call.STAGES,
+            call.GROUPS,
+            FIRST_NAME,
+        ),
+        open_inbox(allocate_tiles(v_map, call.STAGES, V_TILE), call.STAGES, call.GROUPS, FIRST_NAME + call.STAGES),
         open_term(bias_map, call.GROUPS),
         open_term(mask_map, call.GROUPS),
     )
@@ -94,7 +114,7 @@ def hopper_forward(
         attend,
         call,
         shared,
-        Own(out, results, HELD),
+        Own(out, results),
         ForwardMaps(q_map, None, k_map, v_map, bias_map, mask_map),
         schedule,
         counter,

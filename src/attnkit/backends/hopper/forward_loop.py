@@ -1,7 +1,11 @@
-"""What a consumer warpgroup of the Hopper forward does with its 64 queries. `_sweep` is the main loop.
+"""What a consumer warpgroup of the Hopper forward does with its 64 queries. `_step` is the main loop's body.
 
 It issues two products at once, this tile's q . k and the last tile's p . v, and starts its softmax while the second
 runs. The consumers play ping-pong: they take turns to issue theirs, so that one's softmax falls under another's.
+
+In bf16, the softmax soon gives up its running maximum. Once each row has seen a key, its maximum so far becomes a
+*fixed reference*, and the loop has no maximum, shuffle or rescaling left. bf16 has fp32's range, so a later score may
+lie 80 above that. If a sum overflows all the same, the consumer asks for the tile again, and keeps the maximum running.
 """
 
 from typing import NamedTuple
@@ -13,19 +17,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.positions import Positions
-from attnkit.backends.common.scores import survivors
+from attnkit.backends.common.schedule import Work
+from attnkit.backends.common.scores import LOG2E, Terms, survivors
 from attnkit.backends.common.sequences import Sequence, query_origin
-from attnkit.backends.common.softmax import LOWEST, Results, softmax_epilogue, softmax_step
+from attnkit.backends.common.softmax import LOWEST, Results, in_powers, softmax_epilogue, softmax_step
 from attnkit.backends.hopper import forward_fp8_scales as fp8
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release, slot
 from attnkit.backends.hopper.forward_loop_fp8 import HEADROOM, sweep_fp8
 from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared
-from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
+from attnkit.backends.hopper.forward_scores import Rows, gives_reference, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.tensor_maps import query_rows, store
 from attnkit.backends.hopper.wgmma import (
     by_rows,
     computed,
     finished,
+    held,
     packed,
     rescaled,
     result_layout,
@@ -35,10 +41,12 @@ from attnkit.backends.hopper.wgmma import (
     start_scores,
     start_sums,
     store_spans,
+    uniform,
     unpacked,
+    widened,
     zeros,
 )
-from attnkit.backends.hopper.work_queue import NO_MORE, read
+from attnkit.backends.hopper.work_queue import NO_MORE, asked_again, is_wanted, read, request
 
 
 class Own(NamedTuple):
@@ -47,47 +55,81 @@ class Own(NamedTuple):
     out: tuple
     """The output's map and a tile for each warpgroup, or nothing where TMA cannot store it."""
     results: Results
-    HELD: gl.constexpr
-    """q is kept in registers, which spares shared memory's bandwidth and lets the next q in early."""
+
+
+class State(NamedTuple):
+    """The online softmax of 64 rows."""
+
+    acc: tuple
+    """The weighted sum of the values, but for the last step's."""
+    weights: gl.tensor
+    """The last step's, packed."""
+    row_max: gl.tensor
+    row_sums: gl.tensor
+    """Each thread's share."""
+    rounded_sums: gl.tensor
+    """The same of the weights as p . v takes them. Under a fixed reference the largest is not 1, and so is rounded."""
 
 
 @gluon.jit
 def attend(call: ForwardCall, shared: ForwardShared, own: Own, GROUP: gl.constexpr) -> None:
-    BITS: gl.constexpr = shared.q.slots.dtype.primitive_bitwidth
-    ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS, BITS))
     if GROUP == call.GROUPS - 1:
         pass_turn(GROUP, call.PING_PONG)
     work_count, q_count, count = 0, gl.to_tensor(GROUP), 0
     work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
-        rows = open_rows(call, work, GROUP)
-        sequence, head, first = rows.head.sequence, rows.head.index, rows.first
-        acc = zeros(call.v_spans, BITS)
-        row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
-        if rows.loaded > 0:
-            skip_others(call, shared, rows, count, GROUP)
-            count += rows.loaded
-            receive(shared.q, q_count)
-            if rows.steps > 0:
-                begin = count - rows.steps
-                if call.scales is None:
-                    acc, row_max, row_sum = _sweep(call, shared, rows, acc, row_max, q_count, begin, own.HELD, GROUP)
-                else:
-                    acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, begin, GROUP)
-            else:
-                release(shared.q, q_count)
-            q_count += call.GROUPS
-
-        row_sum *= sequence_verdict(call.batch, sequence)
-        factors = softmax_epilogue(
-            row_max, row_sum, call.terms, own.results, sequence, head, first + gl.arange(0, 64, ROW)
-        )
-        _store(call, own, scaled(acc, factors), sequence, head, first, GROUP)
+        again = asked_again(shared.queue, work_count) if call.FIXED else 0
+        q_count, count, has_failed = _tile(call, shared, own, work, again, q_count, count, GROUP)
+        if call.FIXED:
+            request(shared.queue, work_count, has_failed, GROUP)
         work_count += 1
         work = read(shared.queue, work_count)
     if GROUP == 0:
         await_turn(GROUP, call.PING_PONG)  # Takes the last turn that was passed, and leaves the barrier clean.
     tma.store_wait(0)
+
+
+@gluon.jit
+def _tile(
+    call: ForwardCall,
+    shared: ForwardShared,
+    own: Own,
+    work: Work,
+    again: gl.tensor,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+) -> tuple:
+    """Returns the two counts of messages, and whether the fixed reference has failed."""
+    BITS: gl.constexpr = shared.q.slots.dtype.primitive_bitwidth
+    ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS, BITS))
+    has_failed = False
+    rows, acc = open_rows(call, work, again, GROUP), zeros(call.v_spans, BITS)
+    sequence, head, first = rows.head.sequence, rows.head.index, rows.first
+    row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
+    rounded_sum = row_sum
+    if rows.loaded > 0:
+        skip_others(call, shared, rows, count, GROUP)
+        count += rows.loaded
+        receive(shared.q, q_count)
+        if rows.steps == 0:
+            release(shared.q, q_count)
+        elif call.scales is None:
+            acc, row_max, row_sum, rounded_sum = _sweep(call, shared, rows, acc, row_max, again, q_count, count, GROUP)
+        else:
+            acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, count - rows.steps, GROUP)
+        q_count += call.GROUPS
+    if call.FIXED:
+        has_failed = (again == 0) & _is_out_of_range(call, acc, row_max, row_sum)
+    if is_wanted(again, GROUP) and not has_failed:
+        verdict = sequence_verdict(call.batch, sequence)
+        factors = softmax_epilogue(
+            row_max, row_sum * verdict, call.terms, own.results, sequence, head, first + gl.arange(0, 64, ROW)
+        )
+        if call.FIXED:
+            factors *= gl.where(row_sum == 0, 1.0, row_sum / rounded_sum)
+        _store(call, own, scaled(acc, factors), sequence, head, first, GROUP)
+    return q_count, count, has_failed
 
 
 @gluon.jit
@@ -97,61 +139,120 @@ def _sweep(
     rows: Rows,
     acc: gl.tuple,
     row_max: gl.tensor,
+    again: gl.tensor,
     q_count: gl.tensor,
-    count: gl.tensor,
-    HELD: gl.constexpr,
+    end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    """The weighted sum of the values, with each row's maximum and sum."""
-    q = slot(shared.q, q_count)
-    if HELD:
-        q = q.load(gl.DotOperandLayout(0, result_layout(call.KEYS), 2))
+    """The weighted sum of the values, and each row's reference, sum and sum of rounded weights."""
+    DTYPE: gl.constexpr = shared.q.slots.dtype
+    q, count = slot(shared.q, q_count), end - rows.steps
+    q_held = held(q, call.k_spans, call.HELD, call.KEYS)
     receive(shared.k, count)
-    products = warpgroup_mma_wait(0, deps=[start_scores(q, slot(shared.k, count), call.k_spans)])
+    products = warpgroup_mma_wait(0, deps=[start_scores(q, slot(shared.k, count), call.k_spans, q_held)])
     release(shared.k, count)
-    if HELD:
+    if call.HELD == len(call.k_spans):  # The next q can come in.
         release(shared.q, q_count)
-    s, positions = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)[:2]
-    weights, decay, row_max, row_sums = _weigh(call, rows, s, gl.max(s, 1), positions, row_max, q.dtype)
-    for index in range(1, rows.steps):
-        last, count = count, count + 1
-        receive(shared.k, count)
-        await_turn(GROUP, call.PING_PONG)
-        next_products = start_scores(q, slot(shared.k, count), call.k_spans)
-        receive(shared.v, last)
-        next_acc = start_sums(unpacked(weights, q.dtype), slot(shared.v, last), call.v_spans, acc)
-        pass_turn(GROUP, call.PING_PONG)
-        products = warpgroup_mma_wait(len(next_acc), deps=[next_products])
-        release(shared.k, count)
-        s, positions = tile_scores(call, shared, rows, products, count, rows.steps - 1 - index, GROUP)[:2]
-        tile_max = computed(gl.max(s, 1), count)
-        acc = finished(next_acc)
-        release(shared.v, last)
-        weights, decay, row_max, tile_sums = _weigh(call, rows, s, tile_max, positions, row_max, q.dtype)
-        row_sums = row_sums * by_rows(decay, row_sums) + tile_sums
-        acc = rescaled(acc, decay)
-    if not HELD:
+    s, positions, _ = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)
+    e, _, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
+    state = State(acc, _weights(call, rows, e, positions, DTYPE), row_max, row_shares(e), row_shares(e))
+    count += 1
+
+    if call.FIXED:
+        while (count < end) & ((again != 0) | ~gives_reference(call, rows, end - count, GROUP)):
+            state = _step(call, shared, rows, state, q, q_held, count, end - 1 - count, False, GROUP)
+            count += 1
+        state = State(state.acc, state.weights, state.row_max, state.row_sums, state.row_sums)
+    for at in range(count, end):
+        state = _step(call, shared, rows, state, q, q_held, at, end - 1 - at, call.FIXED, GROUP)
+
+    if call.HELD < len(call.k_spans):
         release(shared.q, q_count)
-    receive(shared.v, count)
-    acc = finished(start_sums(unpacked(weights, q.dtype), slot(shared.v, count), call.v_spans, acc))
-    release(shared.v, count)
-    return acc, row_max, row_totals(row_sums, row_max)
+    receive(shared.v, end - 1)
+    acc = finished(start_sums(unpacked(state.weights, DTYPE), slot(shared.v, end - 1), call.v_spans, state.acc))
+    release(shared.v, end - 1)
+    return acc, state.row_max, row_totals(state.row_sums, row_max), row_totals(state.rounded_sums, row_max)
 
 
 @gluon.jit
-def _weigh(
+def _step(
     call: ForwardCall,
+    shared: ForwardShared,
     rows: Rows,
-    s: gl.tensor,
-    tile_max: gl.tensor,
-    positions: Positions,
-    row_max: gl.tensor,
-    dtype: gl.constexpr,
-) -> tuple:
-    """The packed weights, the factor by which earlier ones shrink, the new maximum, and each thread's sums."""
-    e, decay, row_max = softmax_step(s, tile_max, row_max, call.terms)
-    weights = dropped(e, call.terms.dropout, survivors(call.terms, rows.head, positions))
-    return packed(weights, dtype), decay, row_max, row_shares(e)
+    state: State,
+    q: gl.base_value,
+    q_held: gl.tuple,
+    count: gl.tensor,
+    step: gl.tensor,
+    FIXED: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> State:
+    DTYPE: gl.constexpr = shared.q.slots.dtype
+    receive(shared.k, count)
+    await_turn(GROUP, call.PING_PONG)
+    next_products = start_scores(q, slot(shared.k, count), call.k_spans, q_held)
+    receive(shared.v, count - 1)
+    next_acc = start_sums(unpacked(state.weights, DTYPE), slot(shared.v, count - 1), call.v_spans, state.acc)
+    pass_turn(GROUP, call.PING_PONG)
+
+    products = warpgroup_mma_wait(len(next_acc), deps=[next_products])
+    release(shared.k, count)
+    s, positions, _ = tile_scores(call, shared, rows, products, count, step, GROUP)
+    if not FIXED:
+        tile_max = computed(gl.max(s, 1), count)
+    acc = finished(next_acc)
+    release(shared.v, count - 1)
+
+    if FIXED:
+        e = weights_from(s, state.row_max, call.terms)
+        weights = packed(e, DTYPE)
+        if call.SUMS == 0:
+            state = State(
+                acc,
+                weights,
+                state.row_max,
+                state.row_sums + row_shares(e),
+                state.rounded_sums + row_shares(widened(weights, e)),
+            )
+        elif call.SUMS == 1:
+            total = state.row_sums + row_shares(widened(weights, e))
+            state = State(acc, weights, state.row_max, total, total)
+        else:
+            total = state.row_sums + row_shares(e)
+            state = State(acc, weights, state.row_max, total, total)
+    else:
+        e, decay, row_max = softmax_step(s, tile_max, state.row_max, call.terms)
+        weights = _weights(call, rows, e, positions, DTYPE)
+        row_sums = state.row_sums * by_rows(decay, state.row_sums) + row_shares(e)
+        state = State(rescaled(acc, decay), weights, row_max, row_sums, state.rounded_sums)
+    return state
+
+
+@gluon.jit
+def weights_from(s: gl.tensor, reference: gl.tensor, terms: Terms) -> gl.tensor:
+    """One multiply-add and one exponential for each score, folded or not."""
+    if terms.FOLDED:
+        e = gl.exp2(in_powers(s, terms) - reference[:, None])
+    else:
+        e = gl.exp2(s * LOG2E - (reference * LOG2E)[:, None])
+    return e
+
+
+@gluon.jit
+def _weights(call: ForwardCall, rows: Rows, e: gl.tensor, positions: Positions, DTYPE: gl.constexpr) -> gl.tensor:
+    return packed(dropped(e, call.terms.dropout, survivors(call.terms, rows.head, positions)), DTYPE)
+
+
+@gluon.jit
+def _is_out_of_range(call: ForwardCall, acc: gl.tuple, reference: gl.tensor, row_sum: gl.tensor) -> gl.tensor:
+    """Whether any of the rows has a sum that is NaN or too large, or a reference too large for `weights_from`."""
+    size = row_sum * 256
+    for at in gl.static_range(len(acc)):
+        size += gl.convert_layout(gl.sum(gl.abs(acc[at]), 1), size.type.layout, assert_trivial=True)
+    is_sound = size < float("inf")
+    if not call.terms.FOLDED:
+        is_sound &= (gl.abs(reference) < 1024) | (row_sum == 0)
+    return uniform(gl.min(is_sound.to(gl.int32), 0)) == 0
 
 
 @gluon.jit
@@ -164,7 +265,7 @@ def _store(
     first: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:
-    """By TMA, up to 128 columns at a time, or else from the registers."""
+    """By TMA, a tile's columns at a time, or else from the registers."""
     for at in gl.static_range(len(result)):
         x = result[at]
         if call.scales is not None:
@@ -175,9 +276,14 @@ def _store(
             store_spans(own.results.out, origin, first, sequence.queries, (x,), (call.v_spans[at],))
         else:
             tile = own.out[1].index(GROUP)
-            if call.v_spans[at][0] % 128 == 0:
+            if call.v_spans[at][0] % tile.shape[1] == 0:
                 tma.store_wait(0)
-            tile.slice(call.v_spans[at][0] % 128, x.shape[1], dim=1).store(x.to(tile.dtype))
-            if x.shape[1] == 128 or at == len(result) - 1:
+            tile.slice(call.v_spans[at][0] % tile.shape[1], x.shape[1], dim=1).store(x.to(tile.dtype))
+            if x.shape[1] == tile.shape[1] or at == len(result) - 1:
                 fence_async_shared()
-                store(own.out[0], query_rows(sequence, head, first), call.v_spans[at][0] // 128 * 128, tile)
+                store(
+                    own.out[0],
+                    query_rows(sequence, head, first),
+                    call.v_spans[at][0] // tile.shape[1] * tile.shape[1],
+                    tile,
+                )

@@ -47,7 +47,7 @@ def sweep_fp8(
     for index in range(rows.steps):
         count = first + index
         receive(shared.k, count)
-        next_products = start_scores(resident(shared.q.slots, GROUP, count), slot(shared.k, count), call.k_spans)
+        next_products = start_scores(resident(shared.q.slots, GROUP, count), slot(shared.k, count), call.k_spans, ())
         products = warpgroup_mma_wait(0, deps=[next_products])
         release(shared.k, count)
         if not call.terms.BARE:  # A term has to see true scores. Else the gain joins the exponential's multiply-add.

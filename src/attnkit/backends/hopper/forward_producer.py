@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, tile_of
-from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
+from attnkit.backends.common.schedule import Schedule, Work, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, open_sequence
 from attnkit.backends.hopper import forward_fp8_scales as fp8
@@ -19,7 +19,18 @@ from attnkit.backends.hopper.staged_terms import send_term
 from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load_into, query_rows
 from attnkit.backends.hopper.tuning import ForwardTiles
 from attnkit.backends.hopper.wgmma import Spans, constant, spans_of, tile_width
-from attnkit.backends.hopper.work_queue import TileCounter, close_queue, first_index, next_index, post, tile_counter
+from attnkit.backends.hopper.work_queue import (
+    LAG,
+    NOBODY,
+    TileCounter,
+    close_queue,
+    first_index,
+    next_index,
+    post,
+    requests,
+    tile_counter,
+    work_of,
+)
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.problem import Problem
@@ -45,6 +56,11 @@ class ForwardCall(NamedTuple):
     STAGES: gl.constexpr
     D: gl.constexpr
     DV: gl.constexpr
+    HELD: gl.constexpr
+    """The spans of q that are kept in registers."""
+    FIXED: gl.constexpr
+    """The softmax has a fixed reference, and the consumers may ask for a tile again."""
+    SUMS: gl.constexpr
 
 
 class ForwardShared(NamedTuple):
@@ -73,14 +89,15 @@ def launch_persistent(
 ) -> None:
     """`kernel` takes `arguments`, and then a `ForwardCall`, a `Schedule` and `TileCounter`."""
     widths = tile_width(problem.dim), tile_width(problem.v_dim)
-    k_spans, v_spans = (constant(spans_of(size)) for size in (widths if scales else (problem.dim, problem.v_dim)))
+    k_spans = spans_of(widths[0] if scales else problem.dim, 64 if tiles.bands > 1 else 128)
+    v_spans = spans_of(widths[1] if scales else problem.v_dim, tiles.out_columns or 128)
     call = ForwardCall(
         batch=batch_of(problem),
         terms=terms_of(problem),
         listed=list_keys(plan, problem, tiles.keys // tiles.slices),
         scales=scales,
-        k_spans=k_spans,
-        v_spans=v_spans,
+        k_spans=constant(k_spans),
+        v_spans=constant(v_spans),
         GROUPS=gl.constexpr(tiles.groups),
         PING_PONG=gl.constexpr(tiles.groups if tiles.ping_pong else 1),
         KEYS=gl.constexpr(tiles.keys),
@@ -88,6 +105,9 @@ def launch_persistent(
         STAGES=gl.constexpr(tiles.stages),
         D=gl.constexpr(widths[0]),
         DV=gl.constexpr(widths[1]),
+        HELD=gl.constexpr(len(k_spans) if tiles.held and widths[0] <= 128 else min(tiles.held, len(k_spans))),
+        FIXED=gl.constexpr(tiles.fixed),
+        SUMS=gl.constexpr(tiles.sums),
     )
     queries = 64 * tiles.groups
     schedule = schedule_of(problem, problem.heads, problem.queries, queries, tiles.programs)
@@ -172,34 +192,60 @@ def key_slice(
 def _produce(
     call: ForwardCall, shared: ForwardShared, maps: ForwardMaps, schedule: Schedule, counter: TileCounter
 ) -> None:
-    """Keys are visited from the last to the first, so a causal walk meets its edge at once."""
-    work_count, q_count, count, tile_index = 0, 0, 0, first_index(counter, schedule)
-    while tile_index < schedule.total:
-        work = query_work(schedule, call.batch, tile_index, 64 * call.GROUPS)
-        sequence, head, row = open_sequence(call.batch, work.sequence), work.head, work.tile * 64 * call.GROUPS
-        if row < sequence.queries:
-            post(shared.queue, work_count, work)
-            walk = key_walk(call.listed, sequence, head, row, 64 * call.GROUPS, call.KEYS // call.SLICES)
-            steps = step_count(call, walk.first, walk.last)
-            for index in range(steps):
-                keys, values, start = _sources(call, sequence, head, row, walk, steps - 1 - index)
-                load_into(shared.k, count, maps.k, keys)
-                if index == 0:  # After the first keys, since the last queries stay in use for longer.
-                    for group in gl.static_range(call.GROUPS):
-                        queries = _queries(call, sequence, head, row + 64 * group)
-                        load_into(shared.q, q_count + group, maps.q, (queries,))
-                        if maps.dout is not None:
-                            load_into(shared.dout, q_count + group, maps.dout, (queries,))
-                send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, start, False)
-                send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, start, False)
-                load_into(shared.v, count, maps.v, values)
-                count += 1
-            q_count += gl.where(steps > 0, call.GROUPS, 0)
+    work_count, q_count, count, tile_index, last_request = 0, 0, 0, first_index(counter, schedule), -1
+    while (tile_index < schedule.total) | (work_count <= last_request):
+        is_new = tile_index < schedule.total
+        work = query_work(schedule, call.batch, gl.minimum(tile_index, schedule.total - 1), 64 * call.GROUPS)
+        again = 0
+        if call.FIXED:
+            again = requests(shared.queue, work_count, call.GROUPS)
+            if again != 0:
+                work, is_new = work_of(shared.queue, work_count - LAG), False
+        sequence = open_sequence(call.batch, work.sequence)
+        if call.FIXED and not is_new and again == 0:
+            post(shared.queue, work_count, work, NOBODY)
             work_count += 1
-        tile_index = next_index(counter, schedule)
+        elif work.tile * 64 * call.GROUPS < sequence.queries:
+            post(shared.queue, work_count, work, again)
+            steps = _load_tile(call, shared, maps, sequence, work, q_count, count)
+            if call.FIXED and is_new:
+                last_request = work_count + LAG
+            work_count, q_count, count = work_count + 1, q_count + gl.where(steps > 0, call.GROUPS, 0), count + steps
+        if is_new:
+            tile_index = next_index(counter, schedule)
     close_queue(shared.queue, work_count)
     drain(shared.k, count)
     drain(shared.v, count)
+
+
+@gluon.jit
+def _load_tile(
+    call: ForwardCall,
+    shared: ForwardShared,
+    maps: ForwardMaps,
+    sequence: Sequence,
+    work: Work,
+    q_count: gl.tensor,
+    first: gl.tensor,
+) -> gl.tensor:
+    """Returns its steps. Keys are visited from the last to the first, so a causal walk meets its edge at once."""
+    head, row = work.head, work.tile * 64 * call.GROUPS
+    walk = key_walk(call.listed, sequence, head, row, 64 * call.GROUPS, call.KEYS // call.SLICES)
+    steps = step_count(call, walk.first, walk.last)
+    for index in range(steps):
+        count = first + index
+        keys, values, start = _sources(call, sequence, head, row, walk, steps - 1 - index)
+        load_into(shared.k, count, maps.k, keys)
+        if index == 0:  # After the first keys, since the last queries stay in use for longer.
+            for group in gl.static_range(call.GROUPS):
+                queries = _queries(call, sequence, head, row + 64 * group)
+                load_into(shared.q, q_count + group, maps.q, (queries,))
+                if maps.dout is not None:
+                    load_into(shared.dout, q_count + group, maps.dout, (queries,))
+        send_term(shared.bias, count, maps.bias, call.terms.bias, sequence, head, row, start, False)
+        send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, start, False)
+        load_into(shared.v, count, maps.v, values)
+    return steps
 
 
 @gluon.jit

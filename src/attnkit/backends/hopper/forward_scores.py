@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkit.backends.common.block_ranges import PARTIAL, Walk, at_edge, key_walk
+from attnkit.backends.common.block_ranges import FIRST_HALF, PARTIAL, Walk, at_edge, key_walk
 from attnkit.backends.common.key_bits import key_bits
 from attnkit.backends.common.positions import Positions, across, down, unsplit
 from attnkit.backends.common.schedule import Work
@@ -14,6 +14,7 @@ from attnkit.backends.common.sequences import open_sequence
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release
 from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared, key_slice, step_count
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
+from attnkit.backends.hopper.work_queue import NOBODY, is_wanted
 
 
 class Rows(NamedTuple):
@@ -31,13 +32,13 @@ class Rows(NamedTuple):
 
 
 @gluon.jit
-def open_rows(call: ForwardCall, work: Work, GROUP: gl.constexpr) -> Rows:
+def open_rows(call: ForwardCall, work: Work, again: gl.tensor, GROUP: gl.constexpr) -> Rows:
     sequence, head, top = open_sequence(call.batch, work.sequence), work.head, work.tile * 64 * call.GROUPS
     first = top + 64 * GROUP
     whole = key_walk(call.listed, sequence, head, top, 64 * call.GROUPS, call.KEYS // call.SLICES)
     walk = key_walk(call.listed, sequence, head, first, 64, call.KEYS // call.SLICES)
-    loaded = step_count(call, whole.first, whole.last)
-    steps = gl.where(walk.first < walk.last, step_count(call, whole.first, walk.last), 0)
+    loaded = gl.where(again == NOBODY, 0, step_count(call, whole.first, whole.last))
+    steps = gl.where((walk.first < walk.last) & is_wanted(again, GROUP), step_count(call, whole.first, walk.last), 0)
     return Rows(open_head(call.terms, sequence, head), first, walk, whole, loaded, steps)
 
 
@@ -79,7 +80,9 @@ def tile_scores(
     edge = at_edge(rows.walk, step) | at_edge(rows.walk, step + call.SLICES - 1)
 
     bias = take_term(shared.bias, count, call.terms.bias, call.batch, rows.head, positions, edge, GROUP, False)
-    SOME_TILES: gl.constexpr = call.listed is not None and call.listed.OF_MASK
+    SOME_TILES: gl.constexpr = (
+        call.listed is not None and call.listed.OF_MASK and not (call.terms.FILLED and len(shared.dout) > 0)
+    )
     mask = 1 if SOME_TILES else _mask(call, shared, rows, positions, start, offsets, edge, count, GROUP)
     s, chain = modify(products, call.terms, rows.head, positions, bias, mask, not SOME_TILES)
     if SOME_TILES and flags & PARTIAL != 0:
@@ -87,6 +90,24 @@ def tile_scores(
     if edge:
         s = only_visible(s, call.batch, sequence, positions, stop)
     return s, Positions(positions.query, unsplit(positions.key)) if call.batch.LATE_START else positions, chain
+
+
+@gluon.jit
+def gives_reference(call: ForwardCall, rows: Rows, step: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """Whether each row that has keys left to see, sees one in this step."""
+    step = rows.whole.first + step * call.SLICES
+    start, _, flags = key_slice(
+        call, rows.head.sequence, rows.head.index, rows.first - 64 * GROUP, step, rows.whole.last
+    )
+    if (
+        call.terms.mask is not None
+        and call.terms.mask.pointer.dtype.element_ty == gl.uint8
+        and call.batch.right is None
+    ):
+        gives = flags & FIRST_HALF != 0  # What a mask over the keys keeps, it keeps for all.
+    else:
+        gives = (start <= rows.first + rows.head.sequence.ahead) & (flags & PARTIAL == 0)
+    return gives
 
 
 @gluon.jit

@@ -134,12 +134,16 @@ def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, slices: gl.
     """
     ROWS: gl.constexpr = tokens.block_shape[3]
     WIDTH: gl.constexpr = tokens.block_shape[4]
-    COPIES: gl.constexpr = channel.slots.shape[1] * channel.slots.shape[2] // (ROWS * WIDTH)
+    tile = slot(channel, count)
+    COPIES: gl.constexpr = len(tile) if isinstance(tile, gl.tuple) else tile.shape[0] * tile.shape[1] // (ROWS * WIDTH)
     full = announce(channel, count, COPIES * tokens.block_type.nbytes)
-    if COPIES == 1:
-        load(tokens, slices[0], 0, full, slot(channel, count))
+    if isinstance(tile, gl.tuple):
+        for at in gl.static_range(COPIES):
+            load(tokens, slices[0], at * WIDTH, full, tile[at])
+    elif COPIES == 1:
+        load(tokens, slices[0], 0, full, tile)
     else:
-        parts = reinterpret(slot(channel, count), tokens.dtype, [COPIES, ROWS, WIDTH], channel.slots.layout)
+        parts = reinterpret(tile, tokens.dtype, [COPIES, ROWS, WIDTH], channel.slots.layout)
         for at in gl.static_range(COPIES):
             load(tokens, slices[at % len(slices)], at // len(slices) * WIDTH, full, parts.index(at))
 

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
+
 from attnkit.backends.hopper.staged_terms import staged_bytes
-from attnkit.backends.hopper.wgmma import spans_of, tile_width
-from attnkit.problem import E4M3, SHIFTED_SCORES, Problem
+from attnkit.backends.hopper.wgmma import tile_width
+from attnkit.problem import BLOCKS, E4M3, PLAIN, RANGES, SHIFTED_SCORES, Problem
 
 
 class ForwardTiles(NamedTuple):
@@ -18,15 +20,20 @@ class ForwardTiles(NamedTuple):
     """Bytes of shared memory for each score of a mask or bias."""
     programs: int = 1
     """On each SM. More than one only with a single warpgroup."""
-    held: bool = False
-    """q is kept in registers."""
+    held: int = 0
+    """The spans of q that are kept in registers."""
+    bands: int = 1
+    """More than 1 stores q and k as that many bands."""
+    out_columns: int = 128
+    """Of the output, in shared memory on their way out. With 0 it is stored from the registers."""
+    fixed: bool = False
+    """See `forward_loop.py`."""
+    sums: int = 0
     ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
 
 
 class BackwardTiles(NamedTuple):
-    """A step always takes 64 queries."""
-
     keys: int
     """128 gives each of the two warpgroups its own. With 64 one sums dv and the other dk, and neither dq."""
     stages: int
@@ -35,24 +42,32 @@ class BackwardTiles(NamedTuple):
     outbox: int = 0
     """Slots for such pieces on their way out."""
     term_room: int = 0
+    queries: int = 64
+    """In each step."""
+    held: int = 0
+    """The spans of k, and of v, that are kept in registers."""
 
 
 FORWARD = {
     32: ForwardTiles(3, 128, 2),
     64: ForwardTiles(3, 128, 2),
-    128: ForwardTiles(2, 128, 2),
-    256: ForwardTiles(2, 64, 2, term_room=0),
+    128: ForwardTiles(2, 128, 2, held=1),
+    256: ForwardTiles(2, 64, 2, term_room=0, held=1),
+    512: ForwardTiles(2, 32, 2, term_room=0, held=1, out_columns=0),
 }
+BANDED = ForwardTiles(2, 128, 2, term_room=0, held=3, bands=3, out_columns=64)
+"""For keys of up to 192 channels, with values of up to 128."""
 FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
 BACKWARD = {
-    32: BackwardTiles(128, 3, 32, 4),
-    64: BackwardTiles(128, 3, 64, 4),
+    32: BackwardTiles(128, 3, 32, 4, held=1),
+    64: BackwardTiles(128, 3, 64, 4, held=1),
     128: BackwardTiles(128, 2, 128, 2),
-    256: BackwardTiles(64, 2),
+    256: BackwardTiles(64, 2, held=1),
+    512: BackwardTiles(64, 2, queries=16, held=2),
 }
 BACKWARD_WITH_TERMS = BACKWARD | {
-    32: BackwardTiles(128, 3, 32, 4, term_room=6),
-    64: BackwardTiles(128, 3, 64, 2, term_room=6),
+    32: BackwardTiles(128, 3, 32, 4, held=1, term_room=6),
+    64: BackwardTiles(128, 3, 64, 2, held=1, term_room=6),
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
 """A staged mask or bias takes part of the outbox's memory."""
@@ -76,6 +91,8 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     terms = (problem.inputs.bias, problem.inputs.mask)
     # Dropout, and terms that vary along a row, need registers by the tile.
     heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
+    if width == 256 and 128 < problem.dim <= 192 and problem.v_dim <= 128 and not (heavy or problem.sparse):
+        tiles = BANDED
     if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
@@ -89,7 +106,19 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
         tiles = tiles._replace(groups=1, programs=2, keys=tiles.keys if tiles.slices == 2 else min(tiles.keys, 64))
     if options.block_k and tiles.keys > options.block_k:
         tiles = tiles._replace(slices=2, term_room=0)
-    return tiles._replace(held=not (heavy or takes_fp8(problem)) and width == 128 and len(spans_of(problem.dim)) == 1)
+    return tiles._replace(held=0 if heavy else tiles.held, fixed=_can_fix_reference(problem))
+
+
+def _can_fix_reference(problem: Problem) -> bool:
+    """fp16 has too little range. Where a term may put the first tile far below the rest, too many would be redone."""
+    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | {"sinks", "softcap"}
+    if problem.options.right == 0:  # ALiBi's scores then fall along the walk.
+        known |= {"alibi_slopes"}
+    if mask and not mask.step(-2) and mask.step(-1) and not problem.sparse:  # Its list says which tiles it changes.
+        known |= {"bool_mask", "float_mask"}
+    if problem.options.fill_masked and "bool_mask" in known:  # Triangle attention, whose bias is no mask in disguise.
+        known |= {"fill_masked", "bias"}
+    return problem.inputs.q.dtype == torch.bfloat16 and problem.features <= known
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
@@ -98,5 +127,7 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
 
 def dq_tiles(problem: Problem) -> ForwardTiles:
     """At wide heads, where dq has a kernel of its own."""
+    if width_of(problem) == 512:
+        return ForwardTiles(1, 32, 2, held=2, ping_pong=False)
     groups = 1 if problem.options.block_q == 64 else 2
-    return ForwardTiles(groups, 64, 2, programs=2 // groups, ping_pong=False)
+    return ForwardTiles(groups, 64, 2, programs=2 // groups, held=int(problem.dim <= 192), ping_pong=False)

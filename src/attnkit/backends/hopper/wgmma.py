@@ -2,6 +2,7 @@
 
 Shared memory holds tiles as wide as the next power of 2, and TMA fills the spare columns with zeros. The products take
 only the *spans* that are in use, so 96 costs what 64 + 32 do. An accumulator is a tuple, with one tensor for each span.
+An operand is one tile, or such a tuple, whose members may be in registers or be *bands* of 64 columns, with no spares.
 """
 
 from typing import Any
@@ -15,18 +16,26 @@ from attnkit.runtime.sizes import next_power_of_2
 
 Spans = tuple[tuple[int, int], ...]
 
+WIDEST = 256
+"""The columns of one accumulator. A wider result takes two launches, each of which works out the scores."""
+
 
 def tile_width(size: int) -> int:
     return max(32, next_power_of_2(size))
 
 
-def spans_of(size: int) -> Spans:
-    """(first column, width) pairs. None is wider than 128."""
-    width = tile_width(size)
-    rest = max(width // 8, next_power_of_2(max(size - width // 2, 1)))
-    if width < 128 or (width == 128 and rest == 64):
+def spans_of(size: int, widest: int = 128) -> Spans:
+    """(first column, width) pairs."""
+    size, width = int(size), tile_width(size)
+    if width < 128 or (width == widest == 128 and size > 96):
         return ((0, width),)
-    return ((0, width // 2), (width // 2, rest))
+    step = min(width // 2, widest)
+    return tuple((at, min(step, max(next_power_of_2(size - at), min(width // 8, 32)))) for at in range(0, size, step))
+
+
+def spans_from(size: int, first: int) -> Spans:
+    """Those that one accumulator holds."""
+    return tuple(span for span in spans_of(size) if first <= span[0] < first + WIDEST)
 
 
 def constant(spans: Spans) -> tuple[tuple[Any, ...], ...]:
@@ -48,8 +57,23 @@ def zeros(spans: gl.tuple, BITS: gl.constexpr = 16) -> tuple:
 
 
 @gluon.jit
-def columns(tile: gl.base_value, span: gl.tuple) -> gl.base_value:
-    return tile if span[1] == tile.shape[1] else tile.slice(span[0], span[1], dim=1)
+def columns(tile: gl.base_value, spans: gl.tuple, AT: gl.constexpr) -> gl.base_value:
+    """An operand's part for one span."""
+    if isinstance(tile, gl.tuple):
+        part = tile[AT] if spans[AT][1] == tile[AT].shape[1] else tile[AT].slice(0, spans[AT][1], dim=1)
+    else:
+        part = tile if spans[AT][1] == tile.shape[1] else tile.slice(spans[AT][0], spans[AT][1], dim=1)
+    return part
+
+
+@gluon.jit
+def held(tile: gl.base_value, spans: gl.tuple, COUNT: gl.constexpr, WIDTH: gl.constexpr) -> tuple:
+    """The first COUNT spans of the left operand of 64 x WIDTH scores, in registers. That spares shared memory's
+    bandwidth, of which a product of 64 x 64 would otherwise take all."""
+    parts = ()
+    for at in gl.static_range(COUNT):
+        parts += (columns(tile, spans, at).load(gl.DotOperandLayout(0, result_layout(WIDTH), 2)),)
+    return parts
 
 
 @gluon.jit
@@ -59,13 +83,17 @@ def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.ten
 
 
 @gluon.jit
-def start_scores(a: gl.base_value, b: gl.shared_memory_descriptor, spans: gl.tuple) -> Any:
-    """Issues a b^T, as one group of products for each span."""
-    WIDTH: gl.constexpr = b.shape[0]
-    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH, b.dtype.primitive_bitwidth))
+def start_scores(a: gl.base_value, b: gl.base_value, spans: gl.tuple, a_held: gl.tuple) -> Any:
+    """Issues a b^T, as one group of products for each span. `a_held` is what `held` made of a, if anything."""
+    first = columns(b, spans, 0)
+    WIDTH: gl.constexpr = first.shape[0]
+    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH, first.dtype.primitive_bitwidth))
     for at in gl.static_range(len(spans)):
-        right = columns(b, spans[at]).permute((1, 0))
-        total = warpgroup_mma(columns(a, spans[at]), right, total, use_acc=at > 0, is_async=True)
+        right = columns(b, spans, at).permute((1, 0))
+        if at < len(a_held):
+            total = warpgroup_mma(a_held[at], right, total, use_acc=at > 0, is_async=True)
+        else:
+            total = warpgroup_mma(columns(a, spans, at), right, total, use_acc=at > 0, is_async=True)
     return total
 
 
@@ -75,7 +103,7 @@ def start_sums(weights: gl.tensor, b: gl.shared_memory_descriptor, spans: gl.tup
     started = ()
     for at in gl.static_range(len(spans)):
         left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
-        started += (warpgroup_mma(left, columns(b, spans[at]), sums[at], is_async=True),)
+        started += (warpgroup_mma(left, columns(b, spans, at), sums[at], is_async=True),)
     return started
 
 
@@ -93,6 +121,13 @@ def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return (
         gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
     )
+
+
+@gluon.jit
+def widened(words: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Packed bf16 as fp32, by a shift and a mask."""
+    pairs = gl.join((words << 16).to(gl.float32, bitcast=True), (words & -65536).to(gl.float32, bitcast=True))
+    return gl.convert_layout(pairs.reshape(like.shape[0], like.shape[1]), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -115,6 +150,13 @@ def computed(x: gl.tensor, count: gl.tensor) -> gl.tensor:
     )
     gl.inline_asm_elementwise(BRANCH, "=r,r", [count], gl.int32, False, 1)
     return warpgroup_mma_wait(0, deps=[x])
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """Tells ptxas that a warp's threads agree on x. After a branch that might diverge, it keeps no wgmma descriptor in
+    a uniform register, and the main loop grows by 70 instructions."""
+    return gl.inline_asm_elementwise("redux.sync.or.b32 $0, $1, -1;", "=r,r", [x], gl.int32, False, 1)
 
 
 @gluon.jit

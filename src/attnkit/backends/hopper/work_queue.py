@@ -3,6 +3,9 @@
 In each program the producer draws tile indices, and posts the work that they stand for on a queue in shared memory,
 where the other warps read it. It runs ahead of them, so the next tile's loads overlap this one's end. No tile is bound
 to a program in advance, so one that starts late, because another kernel holds its SM, just finds less to do.
+
+A consumer can ask for a tile again. It leaves its request beside the tile's message. The producer looks there `LAG`
+messages later, when it knows that all the consumers are done with that tile.
 """
 
 from typing import NamedTuple
@@ -15,9 +18,14 @@ from attnkit.backends.common.schedule import Schedule, Work
 from attnkit.backends.hopper.channels import Channel, open_channel, receive, release, reserve, stage_of
 from attnkit.runtime.plan import Plan
 
-FIELDS = gl.constexpr(len(Work._fields))
+SEQUENCE, HEAD, TILE, AGAIN, REQUESTS = (gl.constexpr(at) for at in range(5))
+"""A message's fields. AGAIN has a bit for each consumer that asked for this tile. Their requests follow."""
+FIELDS, LAG = gl.constexpr(8), gl.constexpr(3)
 NO_MORE = gl.constexpr(-1)
 """The tile that ends a program."""
+NOBODY = gl.constexpr(8)
+"""The AGAIN of a message that only keeps a program going until the last requests are in. A branch on it would make a
+loop that ptxas takes for a spin lock, after which it trusts no value to be uniform."""
 
 
 class TileCounter(NamedTuple):
@@ -52,15 +60,34 @@ def next_index(counter: TileCounter, schedule: Schedule) -> gl.tensor:
 
 @gluon.jit
 def open_queue(READERS: gl.constexpr) -> Channel:
-    return open_channel(gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], mbarrier.MBarrierLayout()), 2, READERS)
+    """Two messages are on their way at a time, and the last four are kept."""
+    return open_channel(gl.allocate_shared_memory(gl.int32, [4 * FIELDS, 1], mbarrier.MBarrierLayout()), 2, READERS)
 
 
 @gluon.jit
-def post(queue: Channel, count: gl.tensor, work: Work) -> None:
+def _put(queue: Channel, count: gl.tensor, FIELD: gl.constexpr, value: gl.tensor) -> None:
     ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    queue.slots.index((count & 3) * FIELDS + FIELD).store(gl.full([1], value, gl.int32, ONE))
+
+
+@gluon.jit
+def _get(queue: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return gl.sum(queue.slots.index((count & 3) * FIELDS + FIELD).load(ONE), 0)
+
+
+@gluon.jit
+def work_of(queue: Channel, count: gl.tensor) -> Work:
+    return Work(_get(queue, count, SEQUENCE), _get(queue, count, HEAD), _get(queue, count, TILE))
+
+
+@gluon.jit
+def post(queue: Channel, count: gl.tensor, work: Work, again: gl.tensor = None) -> None:
     reserve(queue, count)
-    for field in gl.static_range(FIELDS):
-        queue.slots.index(stage_of(queue, count) * FIELDS + field).store(gl.full([1], work[field], gl.int32, ONE))
+    for field in gl.static_range(len(work)):
+        _put(queue, count, field, work[field])
+    if again is not None:
+        _put(queue, count, AGAIN, again)
     mbarrier.arrive(queue.full.index(stage_of(queue, count)))
 
 
@@ -70,15 +97,36 @@ def close_queue(queue: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def _field(queue: Channel, at: gl.tensor) -> gl.tensor:
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.sum(queue.slots.index(at).load(ONE), 0)
+def read(queue: Channel, count: gl.tensor) -> Work:
+    receive(queue, count)
+    work = work_of(queue, count)
+    release(queue, count)
+    return work
 
 
 @gluon.jit
-def read(queue: Channel, count: gl.tensor) -> Work:
-    receive(queue, count)
-    at = stage_of(queue, count) * FIELDS
-    work = Work(_field(queue, at), _field(queue, at + 1), _field(queue, at + 2))
-    release(queue, count)
-    return work
+def asked_again(queue: Channel, count: gl.tensor) -> gl.tensor:
+    """Consumer: the AGAIN of the message that it has read last."""
+    return _get(queue, count, AGAIN)
+
+
+@gluon.jit
+def is_wanted(again: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    return (gl.to_tensor(again) == 0) | (gl.to_tensor(again) >> GROUP & 1 != 0)
+
+
+@gluon.jit
+def request(queue: Channel, count: gl.tensor, wanted: gl.tensor, GROUP: gl.constexpr) -> None:
+    """Consumer: says whether it wants a message's tile again, before it reads the next."""
+    _put(queue, count, REQUESTS + GROUP, wanted.to(gl.int32) << GROUP)
+
+
+@gluon.jit
+def requests(queue: Channel, count: gl.tensor, GROUPS: gl.constexpr) -> gl.tensor:
+    """Producer: before it posts a message, who wants the tile of the one `LAG` before it."""
+    reserve(queue, count)
+    again = count * 0
+    if count >= LAG:
+        for group in gl.static_range(GROUPS):
+            again |= _get(queue, count - LAG, REQUESTS + group)
+    return again
