@@ -42,7 +42,7 @@ def test_lengths_and_head_groups(backend, dtype, dim, causal):
     ids=str,
 )
 def test_head_sizes(backend, dtype, dims, causal):
-    backend.require(dtype, *dims)
+    backend.require(dtype)
     for dim in backend.sample(dims, 3):
         large = CROWDED if dim <= 128 else CROWDED._replace(batch=6)
         for shape in backend.affordable([TINY, MEDIUM, large, Shape(1, 1200, 1500, 4, 1)]):
@@ -55,7 +55,7 @@ def test_head_sizes(backend, dtype, dims, causal):
     ids=str,
 )
 def test_values_of_another_head_size(backend, dtype, dim, value_dim):
-    backend.require(dtype, dim, value_dim)
+    backend.require(dtype)
     for shape in backend.affordable(FEW_SHAPES):
         check(*backend.qkv(shape, dtype, dim, value_dim), causal=True)
 

@@ -8,6 +8,7 @@ from torch import bfloat16, float16
 from torch.utils.checkpoint import checkpoint
 
 import attnkit
+from attnkit.ops.rng import draw_rng_state
 
 
 def forward_mask(backend, **options):
@@ -123,3 +124,14 @@ def test_the_mask_does_not_repeat_past_2_to_the_32_scores(gpu_backend):
         out = attnkit.attention(q.zero_(), k, v[:1].repeat(shape.batch, 1, 1, 1), dropout_p=0.5)
         prints = out.contiguous().view(torch.int64).sum(dim=-1).flatten()
         assert len(prints.unique()) == len(prints), shape
+
+
+@pytest.mark.gpu
+def test_a_kernel_draws_the_state_that_pytorch_would(gpu_backend):
+    """An eager call passes the generator's own state, where a traced or captured one calls `torch.randint`."""
+    q, k, v = gpu_backend.qkv(Shape(2, 200, 200, 2, 2))
+    torch.manual_seed(2**40 + 7)
+    got = [attnkit.attention(q, k, v, dropout_p=0.5) for _ in range(3)]
+    torch.manual_seed(2**40 + 7)
+    for out in got:
+        assert torch.equal(out, attnkit.attention(q, k, v, dropout_p=0.5, rng_state=draw_rng_state(q.device)))

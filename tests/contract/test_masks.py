@@ -84,7 +84,7 @@ def test_additive_key_padding_mask(backend):
 def test_finite_masks_are_numbers(backend, dtype, dim, mask_dtype):
     """A row that is all -3e4 keeps its softmax. A row that is all -1e9 or less is uniform, because fp32 has no digits
     left for the scores: there the truth is fp32 eager PyTorch, in the backward too."""
-    backend.require(dtype, dim)
+    backend.require(dtype)
     values = {-3e4, torch.finfo(mask_dtype).min} | ({-1e9} if mask_dtype == float32 else set())
     for shape, value in product(backend.affordable([Shape(1, 20, 150, 1, 1), MEDIUM]), sorted(values)):
         keep = backend.coins(shape.batch, 1, shape.queries, shape.keys)

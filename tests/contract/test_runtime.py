@@ -1,5 +1,9 @@
 """No surprises on a GPU: streams, devices, CUDA graphs, host synchronisation and compilation."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from support.compare import assert_same, check, random_dout, run
@@ -126,3 +130,35 @@ def test_tensors_on_another_device_than_the_current(gpu_backend):
     got = check(*(x.to("cuda:1") for x in inputs))
     assert {x.device.index for x in got.values()} == {1}
     assert torch.cuda.current_device() == 0
+
+
+def test_an_unknown_calling_convention_goes_through_tritons_launcher(gpu_backend, monkeypatch):
+    from attnkit.runtime import launch, plan_cache
+
+    tensors, options = next(calls(gpu_backend))
+    want = run(*tensors, **options)
+    monkeypatch.setattr(launch.Launch, "surprise", lambda _: "this test says so")
+    monkeypatch.setattr(plan_cache, "_classes", {})
+    with pytest.warns(UserWarning, match="own launcher"):
+        assert_same(run(*tensors, **options), want)
+
+
+def test_the_first_call_needs_no_c_compiler(tmp_path):
+    program = "import torch, attnkit; q = torch.ones(2, 256, 2, 64).half().cuda()\n"
+    program += "print(attnkit.attention(q, q, q).mean().item())"
+    environment = os.environ | {"CC": "false", "TRITON_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=300).split() == [b"1.0"]
+
+
+def test_streams_and_graphs_that_run_together_share_no_tile_counter(gpu_backend):
+    q, k, v = gpu_backend.qkv(Shape(8, 1152, 1152, 8, 8))
+    want = attnkit.attention(q, k, v, causal=True)
+    graphs = [capture(lambda: attnkit.attention(q, k, v, causal=True)) for _ in range(2)]
+    streams, results = [torch.cuda.Stream() for _ in range(4)], [out for _, out in graphs]
+    torch.cuda.synchronize()
+    for _ in range(20):
+        for at, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                graphs[at][0].replay() if at < 2 else results.append(attnkit.attention(q, k, v, causal=True))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, want) for out in results)

@@ -55,7 +55,7 @@ def test_terms_together(backend):
 
 
 def test_terms_keep_fp32_precision(backend):
-    backend.require(float32, 32)
+    backend.require(float32)
     for shape in backend.affordable([TINY, MEDIUM]):
         terms = {"alibi_slopes": backend.slopes(shape.heads), "sinks": backend.randn(shape.heads, dtype=float32)}
         check(*backend.qkv(shape, float32, 32), softcap=50.0, dropout_p=0.25, lse_gradient=True, **terms)

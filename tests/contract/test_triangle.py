@@ -50,7 +50,7 @@ def check_triangle(inputs, mask, scale=None):
     ids=["bf16-32", "bf16-48", "bf16-160", "fp16-8", "fp32-24"],
 )
 def test_against_the_eager_form(backend, dtype, dim, bias_dtype, sizes):
-    backend.require(dtype, dim)
+    backend.require(dtype)
     for size in sizes if backend.on_gpu else sizes[: 1 if backend.interpreted else 2]:
         check_triangle(*make(backend, size, dtype, dim, bias_dtype))
 

@@ -24,10 +24,10 @@ class Backend:
     def interpreted(self):
         return self.name == "triton" and not self.on_gpu
 
-    def require(self, dtype, *head_sizes):
+    def require(self, dtype):
         """Skip what lies outside the back end's stated limits."""
-        if self.name == "hopper" and (dtype == torch.float32 or max(head_sizes) > 256):
-            pytest.skip("hopper takes bf16 and fp16 at head sizes up to 256")
+        if self.name == "hopper" and dtype == torch.float32:
+            pytest.skip("hopper takes bf16 and fp16")
 
     def dtype(self, wanted):
         """The interpreter's bf16 matrix product is wrong, so fp16 stands in for it there."""

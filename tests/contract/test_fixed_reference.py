@@ -1,0 +1,50 @@
+"""Hopper's bf16 forward fixes its softmax's reference early, and redoes the tiles where that overflows."""
+
+import pytest
+import torch
+from support.compare import check
+from support.shapes import Shape
+
+import attnkit
+
+pytestmark = pytest.mark.gpu
+
+
+def led(backend, shape, dim, lead, where, every=1):
+    """One key's score is `lead` above the others, for one query in `every`."""
+    q, k, v = backend.qkv(shape, torch.bfloat16, dim)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, ::every, :, 0], k[:, where, :, 0] = 16, lead * dim**0.5 / 16
+    return q, k, v
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_key_far_above_the_rest(gpu_backend, dim):
+    """With many tiles for each program, of which none, some consumers' or all fail."""
+    for lead, where, every in [(30, 0, 1), (70, 0, 1), (88, 300, 1), (500, 0, 1), (500, 100, 333), (-500, -1, 1)]:
+        q, k, v = led(gpu_backend, Shape(12, 1152, 1200, 8, 4), dim, lead, where, every)
+        check(q, k, 200 * v, causal=True)
+
+
+def test_values_that_overflow_only_the_weighted_sum(gpu_backend):
+    q, k, v = led(gpu_backend, Shape(12, 1152, 1200, 8, 4), 128, 40, 0)
+    want = attnkit.attention(q, k, v, causal=True).float()
+    torch.testing.assert_close(
+        attnkit.attention(q, k, v * 2.0**100, causal=True).float() * 2.0**-100, want, atol=0.04, rtol=0
+    )
+
+
+def test_redone_tiles_repeat_and_leave_the_others_alone(gpu_backend):
+    q, k, v = led(gpu_backend, Shape(12, 1152, 1200, 8, 4), 128, 0, 0, 333)
+    calm = attnkit.attention(q, k, v, causal=True)
+    k[3:, 0, :, 0] = 400
+    first = attnkit.attention(q, k, v, causal=True)
+    assert torch.equal(first[:3], calm[:3]) and first.isfinite().all()
+    assert all(torch.equal(attnkit.attention(q, k, v, causal=True), first) for _ in range(20))
+
+
+def test_a_first_tile_that_is_hidden_or_under_a_finite_mask(gpu_backend):
+    q, k, v = gpu_backend.qkv(Shape(12, 1152, 1200, 8, 4), torch.bfloat16, 128)
+    kept = torch.arange(1200, device="cuda") < gpu_backend.randint(0, 1200, 12)[:, None, None, None]
+    for mask in (kept, torch.where(kept, 0, -1e9), torch.where(kept, 0, -60.0)):
+        check(q, k, v, mask=mask)
