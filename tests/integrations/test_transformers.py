@@ -1,6 +1,7 @@
 """Small random models under `attnkit`, against the same weights under eager attention."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -214,10 +215,13 @@ def test_chunks_start_anew_in_each_document(models, tokens, device, calls, given
 
 
 @pytest.mark.parametrize("kind", ["doge", "falcon", "gptj"])
-def test_packed_documents_in_a_model_that_computes_with_its_mask(models, tokens, device, kind):
-    ours, eager = models(kind)
-    with pytest.warns(UserWarning, match="computes with its attention mask"):
-        logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device)).logits
+def test_models_that_stray_from_the_interface(models, tokens, device, kind):
+    warnings.filterwarnings("ignore", "this model computes")  # which of them do depends on the release
+    pair = ours, eager = models(kind)
+    mask = padding("left", device)
+    assert_agree(pair, mask.bool(), input_ids=tokens, attention_mask=mask)
+    torch.testing.assert_close(*(attentions(x(tokens, output_attentions=True)) for x in pair), atol=1e-4, rtol=0)
+    logits = ours(tokens[:2], position_ids=positions_of(DOCUMENTS, device)).logits
     torch.testing.assert_close(logits.flatten(0, 1), one_by_one(eager, tokens, DOCUMENTS)[0], atol=2e-4, rtol=0)
 
 
@@ -350,6 +354,19 @@ def test_an_encoder_packs_by_cu_seq_lens(models, tokens, device, kind):
     torch.testing.assert_close(packed, apart, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.parametrize("queries", [1, 9])
+def test_a_sink_for_each_query(device, queries, weights):
+    shapes = (2, 3, queries, 16), (2, 3, 9, 16), (2, 3, 9, 16), (2, 3, queries, 1)
+    q, k, v, sinks = inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    attend = transformers.AttentionInterface()["attnkit"]
+    out, probabilities = attend(torch.nn.Module(), q, k, v, None, sinks=sinks, output_attentions=weights)
+    expected = torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1]
+    results = [(x, *torch.autograd.grad(x.square().sum(), inputs)) for x in (out.transpose(1, 2), expected @ v)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(probabilities, expected if weights else None, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("form", ["bool", "float", "learned"])
 def test_a_users_own_mask(models, tokens, device, form):
     ours, eager = models("llama")
@@ -387,7 +404,7 @@ def test_a_decoder_used_as_an_encoder(models, tokens, device):
         assert_agree(models("llama"), input_ids=tokens, attention_mask=mask, is_causal=False)
 
 
-@pytest.mark.parametrize("kind", ["doge", "bloom", "falcon", "gptj"])
+@pytest.mark.parametrize("kind", ["doge", "bloom"])
 def test_a_model_that_computes_with_its_mask_gets_the_eager_one(models, tokens, device, kind):
     mask = padding("left", device)
     with pytest.warns(UserWarning, match="computes with its attention mask"):
@@ -426,6 +443,17 @@ def test_checkpointing_replays_the_mask_and_dropout(models, tokens, device, call
     assert_same(step(), plain)
     assert len(calls) == 8
     assert all(inputs.mask is None for inputs, _ in calls)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "roberta"])
+def test_checkpointing_replays_the_documents(models, tokens, device, kind, reentrant):
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    ours, eager = models(kind, **no_dropout)
+    ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    positions = positions_of(DOCUMENTS, device)
+    logits = ours(tokens[:2], attention_mask=torch.ones_like(positions), position_ids=positions).logits
+    assert_same(with_gradients(ours, logits.flatten(0, 1)), one_by_one(eager, tokens, DOCUMENTS))
 
 
 def test_autocast(models, tokens, device, calls):
@@ -519,6 +547,16 @@ def test_a_compiled_decoding_step(models, tokens, device, one_graph):
     config._compile_all_devices = True
     pair = models("llama", num_hidden_layers=1)
     assert_generate_alike(pair, tokens, padding("left", device), cache_implementation="static", compile_config=config)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "roberta"])
+@torch.no_grad()
+def test_output_attentions_in_a_graph(models, tokens, one_graph, kind):
+    ours, eager = models(kind, num_hidden_layers=1)
+    ours(tokens, output_attentions=True)  # transformers cannot install its hooks from inside a graph
+    ours.compile(**one_graph)
+    results = (attentions(model(tokens, output_attentions=True)) for model in (ours, eager))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_a_graph_parts_documents_under_a_dense_mask(models, tokens, device, one_graph):

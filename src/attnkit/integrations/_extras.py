@@ -6,11 +6,10 @@ import importlib.util
 from torch.torch_version import TorchVersion
 
 
-def require(extra: str, oldest: tuple[int, int] | None = None) -> None:
+def require(extra: str, oldest: str | None = None) -> None:
     """Each extra is named after its library."""
     advice = f"pip install 'attnkit[{extra}]'"
     if importlib.util.find_spec(extra) is None:
         raise ModuleNotFoundError(f"{extra} is not installed; get it with: {advice}", name=extra)
     if oldest is not None and TorchVersion(found := importlib.import_module(extra).__version__) < oldest:
-        needed = ".".join(map(str, oldest))
-        raise ImportError(f"{extra} is {found}; attnkit needs {needed} or later: {advice}", name=extra)
+        raise ImportError(f"{extra} is {found}; attnkit needs {oldest} or later: {advice}", name=extra)

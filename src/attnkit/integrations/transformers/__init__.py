@@ -7,7 +7,7 @@ __all__ = ["register"]
 
 def register() -> None:
     """Lets models take `attn_implementation="attnkit"`. It changes no other model, and may be called again."""
-    require("transformers", oldest=(5, 17))
+    require("transformers", oldest="5.17")
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from attnkit.integrations.transformers.families import admit_models_with_own_attention

@@ -31,9 +31,17 @@ def admit_models_with_own_attention() -> None:
     PreTrainedModel.get_correct_attn_implementation = check_and_admit
 
 
-def weights_are_recorded() -> bool:
-    """GPT-2, OPT and others keep `output_attentions` from their layers, and take the weights with a hook."""
-    recorded = _active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()
+def weights_are_wanted() -> bool:
+    """For `attend` to ask, if it is not given `output_attentions`.
+
+    GPT-2, OPT and others keep that from their layers, and take the weights with a hook. Falcon's layer keeps it.
+    """
+    if torch.compiler.is_compiling():
+        recorded = _active_collector.global_var
+    else:
+        recorded, layer = _active_collector.get(), sys._getframe(2)
+        if "output_attentions" in layer.f_code.co_varnames and layer.f_locals.get("output_attentions") is True:
+            return True
     return bool(recorded) and any(name.endswith("attentions") for name in recorded)
 
 
@@ -53,8 +61,8 @@ _FUSED: dict[type, bool] = {}
 @torch.compiler.assume_constant_result
 def _has_fused_attention(kind: type) -> bool:
     if kind not in _FUSED:
-        models = [x for x in _neighbours(kind).values() if isinstance(x, type) and issubclass(x, PreTrainedModel)]
-        models = [x for x in models if x.__module__ == kind.__module__]
+        classes: list[Any] = [x for x in _neighbours(kind).values() if isinstance(x, type)]
+        models = [x for x in classes if x.__module__ == kind.__module__ and PreTrainedModel in x.__mro__]
         _FUSED[kind] = not models or any(x._supports_sdpa or x._supports_flash_attn for x in models)
     return _FUSED[kind]
 

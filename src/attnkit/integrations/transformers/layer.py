@@ -74,15 +74,18 @@ def attend(
         options["dropout_p"] = dropout
     if softcap is not None:
         options["softcap"] = softcap
-    if s_aux is not None or sinks is not None:
-        options["sinks"] = sinks if s_aux is None else s_aux
+    if s_aux is not None:
+        sinks = s_aux
+    if sinks is not None and sinks.dim() == 1:
+        options["sinks"], sinks = sinks, None
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if deterministic:
         options["deterministic"] = True
 
-    output_attentions = output_attentions or families.weights_are_recorded()
-    if queries == 1 and cu_seq_lens_q is None and not output_attentions:
+    weights = output_attentions or families.weights_are_wanted()
+    plain = not weights and sinks is None
+    if queries == 1 and plain and cu_seq_lens_q is None:
         # Both layouts of the output are the same memory here, which saves two views.
         return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
 
@@ -97,10 +100,24 @@ def attend(
             edges = cu_seq_lens_q.to(q.device)
             k_edges = edges if cu_seq_lens_k is None else cu_seq_lens_k.to(k.device)
     if edges is not None and k_edges is not None:
-        if not (output_attentions or "mask" in options or "bias" in options):  # all these are indexed by row
+        if plain and "mask" not in options and "bias" not in options:  # whatever is indexed by row needs whole rows
             return attend_packed(q, k, v, edges, k_edges, options), None
         options = masked_apart(options, documents_within(edges, batch, queries), documents_within(k_edges, batch, keys))
-    return attend_with_weights(q, k, v, options) if output_attentions else (attention(q, k, v, **options), None)
+    if sinks is not None:
+        return _attend_with_row_sinks(q, k, v, sinks, options, weights)
+    return attend_with_weights(q, k, v, options) if weights else (attention(q, k, v, **options), None)
+
+
+def _attend_with_row_sinks(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: dict[str, Any], weights: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each query has its own sink, (B, H, Sq, 1), and the keys keep the share that it leaves."""
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    share = (lse[..., None] - sinks).sigmoid().to(out.dtype)
+    if not weights:
+        return out * share.transpose(1, 2), None
+    out, probabilities = attend_with_weights(q, k, v, options)
+    return out * share.transpose(1, 2), probabilities * share
 
 
 def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:

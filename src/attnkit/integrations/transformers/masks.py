@@ -62,7 +62,7 @@ def create_mask(
     hides_nothing = mask_function is bidirectional_mask_function and ranges is not None and not ranges.options
     if hides_nothing and hints.get("allow_is_bidirectional_skip"):
         return None
-    dense: Callable[[], Tensor] = functools.partial(
+    dense: Callable[[], Any] = functools.partial(
         eager_mask,
         *shape,
         q_offset=q_offset.clone() if isinstance(q_offset, Tensor) else q_offset,  # a static cache advances it in place

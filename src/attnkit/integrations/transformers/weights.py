@@ -22,9 +22,11 @@ class _Weights(torch.autograd.Function):
     """`attention_probs` with a gradient, for losses on the weights. They are the output for values that are one-hot."""
 
     @staticmethod
-    def forward(ctx: Any, options: dict[str, Any], q: Tensor, k: Tensor, *terms: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, options: dict[str, Any], q: Tensor, k: Tensor, bias: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         ctx.options = options
-        ctx.save_for_backward(q, k, *terms)
+        ctx.save_for_backward(q, k, bias, sinks)
         weights = attention_probs(q, k, **options)
         if 0 < options.get("dropout_p", 0) <= 1:  # what is dropped comes negated
             weights = torch.where(weights > 0, weights / (1 - options["dropout_p"]), 0)
@@ -34,7 +36,8 @@ class _Weights(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
-        q, k, bias, sinks = inputs = [x if x is None else x.detach().requires_grad_(needed) for x, needed in pairs]
+        inputs: list[Any] = [x if x is None else x.detach().requires_grad_(needed) for x, needed in pairs]
+        q, k, bias, sinks = inputs
         batch, keys, heads, _ = k.shape
         index = torch.arange(keys, device=k.device)
         for columns, part in zip(index.split(_KEYS_AT_ONCE), gradient.split(_KEYS_AT_ONCE, -1), strict=True):
