@@ -1,5 +1,6 @@
 """A change to the whole process, which any number of threads may want at overlapping times."""
 
+import atexit
 import contextlib
 import threading
 from collections.abc import Callable
@@ -21,19 +22,20 @@ class Switch:
         self._change = change
         self._undo = contextlib.ExitStack()
         self._lock = threading.RLock()
-        self.holders = 0
+        self._holders = 0
+        atexit.register(self._undo.close)  # or it would be undone by the collector, once `sys` is half gone
 
     def hold(self) -> Handle:
         with self._lock:
-            if not self.holders:
+            if not self._holders:
                 self._undo.enter_context(self._change())
-            self.holders += 1
+            self._holders += 1
         handle = Handle()
         handle.callback(self._release)
         return handle
 
     def _release(self) -> None:
         with self._lock:
-            self.holders -= 1
-            if not self.holders:
+            self._holders -= 1
+            if not self._holders:
                 self._undo.close()

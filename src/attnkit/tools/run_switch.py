@@ -1,5 +1,6 @@
 """Switches a process over to attnkit for the rest of its life, and arranges the same for its children."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -22,12 +23,13 @@ _switched = False
 
 
 def switch(*, quiet: bool, child: bool) -> None:
-    """Nothing is undone, since the program's threads and exit handlers may still run after it returns."""
+    """It holds until after the program's own exit handlers."""
     global _switched
     run_report.at_exit(quiet=quiet, child=child)
     if _switched:  # `attnkit run` inside `attnkit run`
         return
     _switched = True
+    atexit.register(_until_exit.close)
     for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute")):
         if not _imports.is_installed(module):  # PyTorch's own adapters need the real library's internals
             aten.register(name)
