@@ -199,11 +199,12 @@ def run(
     target: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     args: Annotated[list[str] | None, Argument(help="Passed to the program untouched.")] = None,
     module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
+    quiet: Annotated[bool, Option("--quiet", help="Do not say at exit what served the calls.")] = False,
 ) -> None:
-    """Run a program written for flash-attn, FlagGems, Uni-Core or SDPA on attnkit, unchanged."""
+    """Run a program written for flash-attn, SDPA, cuEquivariance, FlagGems or Uni-Core on attnkit, unchanged."""
     from attnkit.tools.run import run_program
 
-    run_program(target, args or [], module=module)
+    run_program(target, args or [], module=module, quiet=quiet)
 
 
 def _lengths(text: str) -> list[int]:
