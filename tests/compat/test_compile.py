@@ -105,3 +105,27 @@ def test_fullgraph(name):
         out = run(*inputs)
         results.append((out, torch.autograd.grad(out, floats, out.detach()) if name in CASES else floats))
     torch.testing.assert_close(*results, atol=1e-2, rtol=2e-2, equal_nan=True)
+
+
+def own_page(x):
+    edges = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+    table = torch.arange(x.shape[0], device=x.device)[:, None]
+    return flash_attn.flash_attn_varlen_func(
+        x.flatten(0, 1), x, x, edges, edges, 99, 99, causal=True, block_table=table
+    )
+
+
+OF_ONE_TENSOR = {
+    "whole cache": lambda x: flash_attn.flash_attn_with_kvcache(x[:, :3], x, x, causal=True),
+    "pages": own_page,
+    "chunks": lambda x: fa3.flash_attn_func(x, x, x, causal=True, attention_chunk=4),
+    "chunks of a cache": lambda x: fa3.flash_attn_with_kvcache(x, x, x, causal=True, attention_chunk=4),
+    "sdpa": lambda x: sdpa.scaled_dot_product_attention(*by_head(x, x[:, :, :1], x[:, :, :1]), is_causal=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", OF_ONE_TENSOR)
+def test_a_trace_keeps_no_length(name):
+    function, longer = OF_ONE_TENSOR[name], randn(3, 33, 2, 64)
+    assert torch.equal(torch.jit.trace(function, randn(2, 9, 2, 64), check_trace=False)(longer), function(longer))

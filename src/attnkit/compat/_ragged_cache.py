@@ -70,6 +70,8 @@ def attend(
     batch = _ragged.count(q, where.cu_seqlens_q)
     if not isinstance(lengths, Tensor):
         lengths = q.new_full((batch,), integer(lengths, "cache_seqlens"), dtype=torch.int32)
+    elif lengths.dim() == 0:
+        lengths = lengths.expand(batch)
     where = where._replace(seqused_k=lengths, page_table=_as_pages(q, batch, table, rows))
     _ragged.check(q, k_cache, v_cache, where)
     if new.k is None and new.v is None:

@@ -91,7 +91,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
         if x.dim() < 2:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; expected at least 2 dimensions")
     q, k, v = (x[None] if x.dim() == 2 else x for x in (q, k, v))
-    q_heads, k_heads, v_heads = q.shape[-3], k.shape[-3], v.shape[-3]
+    q_heads, k_heads, v_heads = (x.shape[-3] for x in (q, k, v))
 
     def mismatch(expected: str) -> ValueError:
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in given.items())
@@ -106,7 +106,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
     if enable_gqa:
         if any(heads != q_heads and (heads == 0 or q_heads % heads) for heads in (k_heads, v_heads)):
             raise mismatch("head counts of key and value that divide query's")
-    elif len({q_heads, k_heads, v_heads} - {1}) > 1:
+    elif any(a != 1 and b != 1 and a != b for a, b in ((q_heads, k_heads), (q_heads, v_heads), (k_heads, v_heads))):
         raise mismatch("head counts that broadcast, or enable_gqa=True")
     kv_heads = math.lcm(k_heads, v_heads)
     return (

@@ -16,6 +16,9 @@ from attnkit.functional.arguments import autocast
 from attnkit.ops.attention.validate import MAX_HEAD_SIZE
 from attnkit.ops.checks import FLOATS
 
+Tensors = Any
+"""The query, key and value, and then the mask if there is one."""
+
 PLAIN = (Tensor, torch.nn.Parameter)
 
 _theirs: Callable[..., Tensor] = F.scaled_dot_product_attention
@@ -44,7 +47,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's function, with the same results in the same layout."""
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    tensors: Tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     compiling = torch.compiler.is_compiling()
     if not all(isinstance(x, Tensor) for x in tensors):
@@ -68,7 +71,7 @@ def scaled_dot_product_attention(
     return _give_up("arguments that attnkit refuses", tensors, options)
 
 
-def _was_no_refusal(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> bool:
+def _was_no_refusal(tensors: Tensors, options: dict[str, Any]) -> bool:
     """A fault that the device found in an earlier call is raised just once, and must reach the program."""
     try:
         _as_pytorch(tensors, options)
@@ -77,7 +80,7 @@ def _was_no_refusal(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> boo
     return True
 
 
-def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
+def _obstacle(tensors: Tensors) -> str | None:
     q, v = tensors[0], tensors[2]
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return "tracing for export"
@@ -101,12 +104,12 @@ def _math_is_asked_for() -> bool:
     return not (flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled()) and flags.math_sdp_enabled()
 
 
-def _give_up(reason: str, tensors: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+def _give_up(reason: str, tensors: Tensors, options: dict[str, Any]) -> Tensor:
     _hand_back.count("PyTorch", "scaled_dot_product_attention", reason)
     return _theirs(*tensors, **options)
 
 
-def _as_pytorch(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
+def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     """Programs depend on which kernel PyTorch would pick: they `view` its output, and only one has every derivative."""
     if torch.is_autocast_enabled(tensors[0].device.type):
         tensors = (*map(autocast, tensors[:3]), *tensors[3:])
@@ -117,18 +120,18 @@ def _as_pytorch(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
     if choice == SDPBackend.MATH.value:
         return _as_math(tensors, options)
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
-        return _sdpa.attend(*tensors, **options, heads_inside=True)
+        return _sdpa.attend(*tensors, **options | {"heads_inside": True})
     return _shared.laid_out_like(tensors[0], _sdpa.scaled_dot_product_attention(*tensors, **options))
 
 
-def _as_math(tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
+def _as_math(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     """A contiguous output that may be written to, and that can be differentiated any number of times."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return _sdpa.attend(*tensors, **options, heads_inside=False)
+        return _sdpa.attend(*tensors, **options | {"heads_inside": False})
     if options["dropout_p"]:
         return _give_up("training with dropout on PyTorch's math kernel", tensors, options)
     douts: list[Tensor] = []
-    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options, heads_inside=False)
+    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options | {"heads_inside": False})
     out.register_hook(douts.append)
     return out.clone()
 

@@ -249,11 +249,12 @@ def fill(**pairs: tuple[Tensor | None, Tensor]) -> None:
             buffer.copy_(result)
 
 
-def capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+def capacity(k_cache: Tensor, block_table: Tensor | None) -> Any:
     """A sequence's slots. A wrong rank gives some number, so that the call goes on to name it."""
     require_tensors(k_cache=k_cache)
     pages = math.prod(block_table.shape[1:]) if isinstance(block_table, Tensor) else 1
-    return pages * math.prod(k_cache.shape[1:2])
+    slots: Any = pages * math.prod(k_cache.shape[1:2])
+    return slots.to(k_cache.device) if isinstance(slots, Tensor) else slots  # as it is under `jit.trace`
 
 
 def fill_gradients(

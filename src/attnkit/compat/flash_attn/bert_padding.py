@@ -8,7 +8,7 @@ from attnkit.ops.checks import require_tensors
 try:
     from einops import rearrange  # type: ignore[import-not-found,unused-ignore]
 except ImportError:  # flash-attn brings einops along, and attnkit does not
-    from functorch.einops import rearrange
+    from functorch.einops import rearrange  # type: ignore[import-untyped,unused-ignore]
 
 __all__ = [
     "index_first_axis",

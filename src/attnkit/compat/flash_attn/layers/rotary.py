@@ -144,7 +144,7 @@ class RotaryEmbedding(torch.nn.Module):
         elif self._cos_cached is None:
             raise ValueError("seqlen_offset is a tensor and max_seqlen is None; expected it, to size the tables")
         for_q = (self._cos_cached, self._sin_cached)
-        for_k = (None, None) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
+        for_k: tuple[Any, Any] = (None, None) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q)
         q = apply_rotary_emb(qkv, *for_q, self.interleaved, True, seqlen_offset)
