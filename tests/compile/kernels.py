@@ -68,6 +68,7 @@ CALLS = {
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
     "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
+    "bias": lambda: (128, torch.bfloat16, {"bias": empty(H, S, S), "deterministic": True}),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.compare import check
+from support.compare import assert_forward_accurate, check
 from support.shapes import Shape
 
 import attnkit
@@ -23,7 +23,10 @@ def test_a_key_far_above_the_rest(gpu_backend, dim):
     """With many tiles for each program, of which none, some consumers' or all fail."""
     for lead, where, every in [(30, 0, 1), (70, 0, 1), (88, 300, 1), (500, 0, 1), (500, 100, 333), (-500, -1, 1)]:
         q, k, v = led(gpu_backend, Shape(12, 1152, 1200, 8, 4), dim, lead, where, every)
-        check(q, k, 200 * v, causal=True)
+        out, lse = attnkit.attention(q, k, 200 * v, causal=True, return_lse=True)
+        assert_forward_accurate(out, lse, q, k, 200 * v, causal=True, label=f"{lead=}, {where=}, {every=}")
+        if where == 0 and every == 1:
+            assert torch.equal(out, (200 * v[:, :1]).repeat_interleave(2, 2).expand_as(out))
 
 
 def test_values_that_overflow_only_the_weighted_sum(gpu_backend):

@@ -41,14 +41,30 @@ def centring_of(problem: Problem, dv: View | None, width: int) -> Centring | Non
 
 
 @triton.jit
+def _spread(start: tl.tensor, span: tl.tensor) -> tuple:
+    """[SAMPLE, 1]: evenly spaced keys, and whether there are any."""
+    keys = start + ((2 * tl.arange(0, SAMPLE)[:, None] + 1).to(tl.int64) * span // (2 * SAMPLE)).to(tl.int32)
+    return keys, keys * 0 < span
+
+
+@triton.jit
+def shows_offset(k: Strided, sequence: Sequence, kv_head: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """Whether a head's keys mostly agree in sign: in one channel, or a little in all. Outliers cannot sway that."""
+    keys, live = _spread(sequence.key_start, sequence.key_end - sequence.key_start)
+    x = load_rows(k, key_origin(k, sequence, kv_head), keys, tl.arange(0, D)[None, :], live).to(tl.float32)
+    agreement = tl.sum(tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0)), 0) / SAMPLE
+    squares = agreement * agreement
+    return (tl.max(squares, 0) > 0.6) | (tl.sum(squares, 0) > 0.12 * k.width)
+
+
+@triton.jit
 def key_centre(
     centring: Centring, sequence: Sequence, kv_head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, columns: tl.tensor
 ) -> tl.tensor:
     """[1, n]: the mean of some keys, evenly spaced over those that ROWS queries from `row` can see."""
     start = tl.maximum(sequence.key_start, row + sequence.behind)
     span = tl.minimum(sequence.key_end, tl.minimum(row + ROWS, sequence.queries) + sequence.ahead) - start
-    keys = start + ((2 * tl.arange(0, SAMPLE)[:, None] + 1).to(tl.int64) * span // (2 * SAMPLE)).to(tl.int32)
-    live = keys * 0 < span
+    keys, live = _spread(start, span)
     k = load_rows(centring.k, key_origin(centring.k, sequence, kv_head), keys, columns, live).to(tl.float32)
     if centring.dv is not None:
         dv = load_rows(

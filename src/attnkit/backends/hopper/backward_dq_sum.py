@@ -21,8 +21,9 @@ from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, store_rows, strided
+from attnkit.backends.hopper.tensor_maps import await_stores
 from attnkit.backends.hopper.versions import barrier
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, stats_origin, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, has_offset, stats_origin, stats_tile
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -92,9 +93,7 @@ def await_counter(pieces: Pieces, piece: gl.tensor, value: gl.tensor) -> None:
 
 @gluon.jit
 def advance_counter(pieces: Pieces, piece: gl.tensor) -> None:
-    """Waits until this warp's copies have reached global memory, and not only left shared memory."""
-    DONE: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(DONE, "=r", [], gl.int32, False, 1)
+    await_stores()
     barrier()
     gl.atomic_add(pieces.counters + piece, 1, sem="release")
 
@@ -136,7 +135,7 @@ def _finish_dq(
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order(flat, pieces.WIDTH)
-        if stats.CENTRED:
+        if stats.CENTRED and has_offset(stats, batch, sequence, work.head):
             excess = tl.load(excess_at(stats, stats_origin(stats, batch, sequence, work.head) + rows))
             piece -= excess * key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
         store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece * scale)

@@ -42,11 +42,12 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.qkv, saved.dout))
 
     def maps(queries: int, keys: int) -> tuple[Descriptor, ...]:
-        sides = ((q, queries), (dout, queries), (k, keys), (v, keys))
-        return tuple(token_map(problem, view, rows, width) for view, rows in sides)
+        dim, v_dim = (64, 128) if tiles.bands > 1 else (width, width)
+        sides = ((q, queries, dim), (dout, queries, v_dim), (k, keys, dim), (v, keys, v_dim))
+        return tuple(token_map(problem, *side) for side in sides)
 
     if tiles.piece:
-        sums, pieces = open_sums(plan, problem, width, tiles.piece)
+        sums, pieces = open_sums(plan, problem, 64 * tiles.bands if tiles.bands > 1 else width, tiles.piece)
         stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, sums_map(sums, pieces), pieces)
         finish(plan, problem, sums, pieces, stats, gradients)
@@ -84,7 +85,11 @@ def _plan_pass(
     programs = least(schedule.total, problem.machine.processors)
 
     with key_gradient_parts(plan, gradients, 1 if summed else splits, summed) as parts:
-        by_tma = tiles.outbox > 0 and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
+        by_tma = (
+            tiles.outbox > 0
+            and tiles.bands == 1
+            and all(x.dtype == problem.dtype and mappable(problem, x) for x in parts)
+        )
         if problem.inputs.key_start is not None and not summed:  # No tile covers the keys before it.
             for view in parts:
                 plan.call(torch.Tensor.zero_, view)
@@ -95,7 +100,8 @@ def _plan_pass(
             *(token_map(problem, view, 64, width) if by_tma else None for view in parts),
         )
         results = None if by_tma else tuple(strided(view, problem.batch_shape, width) for view in parts)
-        k_spans, v_spans = (constant(spans_of(width if width <= 64 else size)) for size in (problem.dim, problem.v_dim))
+        dim, v_dim = (width if width <= 64 else size for size in (problem.dim, problem.v_dim))
+        widest = 64 if tiles.bands > 1 else 128
         call = BackwardCall(
             batch=batch_of(problem),
             terms=terms_of(problem),
@@ -106,20 +112,20 @@ def _plan_pass(
             pieces=pieces,
             heads=problem.group // splits,
             results=results,
-            k_spans=k_spans,
-            v_spans=v_spans,
+            k_spans=constant(spans_of(dim, widest)),
+            v_spans=constant(spans_of(v_dim)),
             owned=(),
             KEYS=gl.constexpr(tiles.keys),
             QUERIES=gl.constexpr(tiles.queries),
             HELD=gl.constexpr(tiles.held),
             STAGES=gl.constexpr(tiles.stages),
-            D=gl.constexpr(width),
+            BANDS=gl.constexpr(tiles.bands),
             OUTBOX=gl.constexpr(tiles.outbox),
             SUMMED=gl.constexpr(summed),
             PAIRED=gl.constexpr(0 < problem.options.block_k < tiles.keys),
         )
         for first in range(0, max(problem.dim, problem.v_dim), WIDEST):
-            dk, dv = (constant(spans_from(size, first)) for size in (problem.dim, problem.v_dim))
+            dk, dv = constant(spans_from(problem.dim, first, widest)), constant(spans_from(problem.v_dim, first))
             call = call._replace(owned=((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ())))
             arguments = (*maps, *more_maps, call, schedule, tile_counter(plan, schedule, programs, ordered))
             launch(plan, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
@@ -166,10 +172,12 @@ def hopper_backward(
     PDL: gl.constexpr,
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
+    FIRST_PIECES: gl.constexpr = 1 if call.OUTBOX == 0 else call.OUTBOX // 2 if call.pieces.COUNT == 2 else call.OUTBOX
     shared = BackwardShared(
         open_queue(4 if call.OUTBOX > 0 else 2),
-        open_channel(allocate_tiles(k_map, 2 * SETS), 1, 2),
-        open_inbox(allocate_tiles(q_map, call.STAGES), call.STAGES, 2, FIRST_NAME),
+        open_channel(allocate_tiles(k_map, SETS * call.BANDS), 1, 2),
+        allocate_tiles(v_map, SETS),
+        open_inbox(allocate_tiles(q_map, call.STAGES * call.BANDS), call.STAGES, 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
         gl.allocate_shared_memory(
             gl.float32, [call.STAGES * call.stats.FIELDS * 64 // call.QUERIES, 1, call.QUERIES], stats_map.layout
@@ -177,7 +185,7 @@ def hopper_backward(
         _allocate_swap(call, q_map.dtype),
         _open_outbox(call, k_map),
         _allocate_ones(q_map.dtype),
-        gl.allocate_shared_memory(gl.float32, [max(call.OUTBOX, 1), 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [FIRST_PIECES, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )
@@ -244,6 +252,6 @@ def _open_outbox(call: BackwardCall, k_map: TensorMap) -> tuple:
     """A slot holds a piece of dq, or a tile of dk or dv. It is declared as the latter, which needs more alignment."""
     outbox = ()
     if call.OUTBOX > 0:
-        slots = allocate_tiles(k_map, call.OUTBOX * 2 * call.pieces.WIDTH // call.D)
+        slots = allocate_tiles(k_map, call.OUTBOX * 2 * call.pieces.WIDTH // k_map.block_shape[4])
         outbox = open_outbox(slots, call.OUTBOX, FIRST_NAME + call.STAGES)
     return outbox

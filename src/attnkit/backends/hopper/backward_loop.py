@@ -21,6 +21,7 @@ from attnkit.backends.hopper.backward_dq_sum import in_register_order
 from attnkit.backends.hopper.backward_producer import (
     BackwardCall,
     BackwardShared,
+    outgoing_excess,
     outgoing_keys,
     outgoing_piece,
     own_keys,
@@ -45,12 +46,14 @@ from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.hopper.wgmma import (
     finished,
     held,
+    packed,
     resident,
     result_layout,
     scaled,
     start_scores,
     start_sums,
     store_spans,
+    unpacked,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, read
@@ -69,10 +72,10 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
         dk, dv = zeros(call.owned[GROUP][0]), zeros(call.owned[GROUP][1])
         receive(shared.keys, work_count)
         k_held, v_held = (), ()
-        if call.KEYS == 128 or GROUP == 0:
+        if call.HELD > 0 and (call.KEYS == 128 or GROUP == 0):
             k_held = held(shared.keys.slots.index(GROUP), call.k_spans, min(call.HELD, len(call.k_spans)), call.QUERIES)
-        if call.KEYS == 128 or GROUP == 1:
-            v = shared.keys.slots.index(2 + GROUP if call.KEYS == 128 else 1)
+        if call.HELD > 0 and (call.KEYS == 128 or GROUP == 1):
+            v = shared.v.index(GROUP if call.KEYS == 128 else 0)
             v_held = held(v, call.v_spans, min(call.HELD, len(call.v_spans)), call.QUERIES)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
@@ -87,7 +90,7 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
                 elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
                     dk, dv, sent = _step(call, shared, keys, k_held, v_held, dk, dv, tile, edge, count, sent, GROUP)
                 else:
-                    sent = _skip(call, shared, count, sent, GROUP)
+                    sent = _skip(call, shared, keys, count, sent, GROUP)
                 count += 1
         release(shared.keys, work_count)
         is_sound = gl.to_tensor(sequence_verdict(call.batch, sequence))
@@ -117,38 +120,58 @@ def _step(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
     q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
     receive(shared.queries, count)
-    shift = row_stat(call, shared, count, SHIFT)  # Now, since the products will keep shared memory busy.
-    k, v = resident(shared.keys.slots, GROUP, count), resident(shared.keys.slots, 2 + GROUP, count)
-    next_products, next_dp = start_scores(k, q, call.k_spans, k_held), start_scores(v, dout, call.v_spans, v_held)
-    products = warpgroup_mma_wait(len(call.v_spans), deps=[next_products])
+    if call.BANDS == 1:  # Now, since the products will keep shared memory busy.
+        shift = row_stat(call, shared, count, SHIFT)
+    k, v = resident(shared.keys.slots, GROUP, count, call.BANDS), resident(shared.v, GROUP, count)
+    next_products = start_scores(k, q, call.k_spans, k_held)
+    if call.BANDS == 1:
+        next_dp = start_scores(v, dout, call.v_spans, v_held)
+
+    products = warpgroup_mma_wait(len(call.v_spans) if call.BANDS == 1 else 0, deps=[next_products])
+    if call.BANDS > 1:
+        shift = row_stat(call, shared, count, SHIFT)
     p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
     keep = tile_survivors(call, keys, tile)
-    p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(q.dtype), OPERAND)
-    dp = warpgroup_mma_wait(0, deps=[next_dp])
+    p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(dout.dtype), OPERAND)
+    if call.BANDS > 1:  # There are registers for only one fp32 tile of scores at a time.
+        words = packed(p, dout.dtype)
+        next_dv = start_sums(unpacked(words, dout.dtype), dout, call.owned[GROUP][1], dv)
+        next_dp = start_scores(v, dout, call.v_spans, v_held)
+        dv = finished(next_dv, len(call.v_spans))
+        dp, words = warpgroup_mma_wait(0, deps=[next_dp, words])
+        p = gl.convert_layout(unpacked(words, dout.dtype), SCORES, assert_trivial=True).to(gl.float32)
+    else:
+        dp = warpgroup_mma_wait(0, deps=[next_dp])
     ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
-    ds = modify_backward(ds, call.terms, chain).to(q.dtype)
+    ds = modify_backward(ds, call.terms, chain).to(dout.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
-
     if call.pieces.COUNT == 2:  # dq goes before dk, and is on its way out while that is summed.
         _share(call, shared, ds, count, GROUP)
         next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+        meet(FIRST_TURN + (count & 1), 256)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        sent = _send_dq(shared, sent, finished(next_dq, len(next_dk)))
+        sent = _send_dq(call, shared, keys, count, sent, warpgroup_mma_wait(len(next_dk), deps=[next_dq]), GROUP)
     else:
-        next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+        if call.BANDS == 1:
+            next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         _share(call, shared, ds, count, GROUP)
-        next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-    dv, dk = finished(next_dv), finished(next_dk)
+        if call.BANDS == 1:
+            next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
+        else:
+            next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
+    if call.BANDS == 1:
+        dv = finished(next_dv)
+    dk = finished(next_dk)
     release(shared.queries, count)
-    if call.pieces.COUNT == 1:
-        sent = _whole_dq(call, shared, count, sent, GROUP)
+    if call.pieces.COUNT != 2:
+        sent = _whole_dq(call, shared, keys, count, sent, GROUP)
     return dk, dv, sent
 
 
 @gluon.jit
 def _skip(
-    call: BackwardCall, shared: BackwardShared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
+    call: BackwardCall, shared: BackwardShared, keys: Keys, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
     """A step that the pattern keeps only for the other warpgroup's keys."""
     receive(shared.queries, count)
@@ -156,68 +179,72 @@ def _skip(
     skip_term(shared.bias, count)
     skip_term(shared.mask, count)
     _share(call, shared, gl.zeros([64, 64], shared.dout.dtype, SCORES), count, GROUP)
-    return _whole_dq(call, shared, count, sent, GROUP)
+    return _whole_dq(call, shared, keys, count, sent, GROUP)
 
 
 @gluon.jit
 def _share(call: BackwardCall, shared: BackwardShared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
     shared.swap.index((count & 1) * 2 + GROUP).store(ds)
     fence_async_shared()
-    if call.pieces.COUNT == 1 and (count & 1) != GROUP:
+    if call.pieces.COUNT != 2 and (count & 1) != GROUP:
         arrive(FIRST_TURN + (count & 1), 256)
 
 
 @gluon.jit
-def _start_piece(
-    ds: gl.shared_memory_descriptor,
-    k: gl.shared_memory_descriptor,
-    dq: gl.base_value,
-    PIECE: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> Any:
-    """Issues dq + ds^T k for one piece's columns. dq may be None."""
-    total = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH)) if dq is None else dq
-    right = k if WIDTH == k.shape[1] else k.slice(WIDTH * PIECE, WIDTH, dim=1)
-    return warpgroup_mma(ds.permute((1, 0)), right, total, use_acc=dq is not None, is_async=True)
-
-
-@gluon.jit
-def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: gl.constexpr) -> tuple:
-    """This warpgroup's piece, over both warpgroups' keys; and with the first piece, the sums of the rows of ds."""
-    meet(FIRST_TURN + (count & 1), 256)
-    at = (count & 1) * 2
-    dq = _start_piece(shared.swap.index(at), resident(shared.keys.slots, 0, count), None, GROUP, call.pieces.WIDTH)
-    started = (
-        _start_piece(shared.swap.index(at + 1), resident(shared.keys.slots, 1, count), dq, GROUP, call.pieces.WIDTH),
-    )
-    if call.stats.CENTRED and GROUP % call.pieces.COUNT == 0:
-        runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
-        excess = gl.zeros([64, 8], gl.float32, result_layout(8))
-        for run in gl.static_range(8):
-            ds = runs.index(4 * at + run).permute((1, 0))
-            excess = warpgroup_mma(ds, shared.ones.permute((1, 0)), excess, use_acc=run > 0, is_async=True)
-        started += (excess,)
-    return started
+def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, piece: gl.base_value) -> Any:
+    """Issues ds^T k for one piece's columns, over both consumers' keys."""
+    WIDTH: gl.constexpr = call.pieces.WIDTH
+    dq = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH))
+    for group in gl.static_range(2):
+        ds, k = shared.swap.index((count & 1) * 2 + group), resident(shared.keys.slots, group, count)
+        if call.BANDS > 1:
+            k = shared.keys.slots.index(group * call.BANDS + piece)
+        elif call.pieces.COUNT > 1:
+            k = k.slice(WIDTH * piece, WIDTH, dim=1)
+        dq = warpgroup_mma(ds.permute((1, 0)), k, dq, use_acc=group > 0, is_async=True)
+    return dq
 
 
 @gluon.jit
 def _whole_dq(
-    call: BackwardCall, shared: BackwardShared, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
+    call: BackwardCall, shared: BackwardShared, keys: Keys, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
-    """Where dq is one piece, the warpgroups take every other step's."""
-    if call.pieces.COUNT == 2 or (count & 1) == GROUP:
-        sent = _send_dq(shared, sent, finished(_start_dq(call, shared, count, GROUP)))
+    """This consumer's pieces of the step's dq, with nothing else under way."""
+    if call.pieces.COUNT == 2 or count & 1 == GROUP:
+        meet(FIRST_TURN + (count & 1), 256)
+        if call.BANDS > 1:
+            for band in range(call.BANDS):  # Unrolled, two pieces would want registers at once.
+                dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, band)])
+                sent = _send_dq(call, shared, keys, count, sent, dq, band)
+        else:
+            PIECE: gl.constexpr = GROUP % call.pieces.COUNT
+            dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, PIECE)])
+            sent = _send_dq(call, shared, keys, count, sent, dq, PIECE)
     return sent
 
 
 @gluon.jit
-def _send_dq(shared: BackwardShared, sent: gl.tensor, results: gl.tuple) -> gl.tensor:
+def _send_dq(
+    call: BackwardCall,
+    shared: BackwardShared,
+    keys: Keys,
+    count: gl.tensor,
+    sent: gl.tensor,
+    dq: gl.tensor,
+    piece: gl.base_value,
+) -> gl.tensor:
+    """With the first piece go the sums of the rows of ds, where `centring.py` needs them."""
     reserve(shared.outbox, sent)
-    dq = results[0]
-    WIDTH: gl.constexpr = dq.shape[1]
-    outgoing_piece(shared.outbox, sent, WIDTH).store(in_register_order(dq))
-    if len(results) > 1:
-        shared.excess.index(stage_of(shared.outbox, sent)).store(gl.max(results[1], 1))
+    if call.stats.CENTRED and piece == 0 and keys.has_offset:
+        runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
+        sums = gl.zeros([64, 8], gl.float32, result_layout(8))
+        for run in gl.static_range(8):
+            ds = runs.index((count & 1) * 8 + run).permute((1, 0))
+            sums = warpgroup_mma(ds, shared.ones.permute((1, 0)), sums, use_acc=run > 0, is_async=True)
+        outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
+        outgoing_excess(shared, sent).store(gl.max(warpgroup_mma_wait(0, deps=[sums]), 1))
+    else:
+        outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
     send(shared.outbox, sent)
     return sent + 2
 

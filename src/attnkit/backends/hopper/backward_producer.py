@@ -13,13 +13,13 @@ from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Batch, Sequence, open_sequence
 from attnkit.backends.common.strided import Strided
 from attnkit.backends.hopper.backward_dq_sum import LINE, Pieces, advance_counter, await_counter, claim
-from attnkit.backends.hopper.channels import Channel, announce, drain, receive, release, stage_of
+from attnkit.backends.hopper.channels import Channel, announce, bands, drain, receive, release, slot, stage_of
 from attnkit.backends.hopper.staged_terms import send_term
-from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, query_rows, store
+from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, load_tile, query_rows, store
 from attnkit.backends.hopper.versions import reinterpret, tma_add, tma_load, tma_store
 from attnkit.backends.hopper.wgmma import Spans
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, close_queue, first_index, next_index, post, read
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, has_offset, stats_tile
 
 
 class BackwardCall(NamedTuple):
@@ -48,7 +48,8 @@ class BackwardCall(NamedTuple):
     HELD: gl.constexpr
     """The spans of k, and of v, that are kept in registers."""
     STAGES: gl.constexpr
-    D: gl.constexpr
+    BANDS: gl.constexpr
+    """Of q and k."""
     OUTBOX: gl.constexpr
     """Its slots."""
     SUMMED: gl.constexpr
@@ -60,7 +61,8 @@ class BackwardCall(NamedTuple):
 class BackwardShared(NamedTuple):
     queue: Channel
     keys: Channel
-    """One message: k for each 64 keys, then v for each."""
+    """One message: k for each 64 keys. `v` travels with it."""
+    v: gl.shared_memory_descriptor
     queries: Channel
     """q, under whose barriers `dout` and `stats` travel too."""
     dout: gl.shared_memory_descriptor
@@ -73,7 +75,7 @@ class BackwardShared(NamedTuple):
     ones: gl.shared_memory_descriptor
     """(8, 16). A product with it sums each row of ds, for `centring.py`."""
     excess: gl.shared_memory_descriptor
-    """(OUTBOX, 64): those sums, which travel with the first piece of a tile of dq."""
+    """Those sums, 64 for each slot of the outbox that the first piece of a tile of dq may take."""
     bias: Channel
     mask: Channel
 
@@ -124,6 +126,11 @@ def outgoing_keys(outbox: Channel, sent: gl.tensor) -> gl.shared_memory_descript
 
 
 @gluon.jit
+def outgoing_excess(shared: BackwardShared, sent: gl.tensor) -> gl.shared_memory_descriptor:
+    return shared.excess.index(stage_of(shared.outbox, sent) // (shared.outbox.free.shape[0] // shared.excess.shape[0]))
+
+
+@gluon.jit
 def outgoing_piece(outbox: Channel, sent: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = [outbox.free.shape[0], 64 * WIDTH // LINE, LINE]
     return reinterpret(outbox.slots, gl.float32, SHAPE, gl.NVMMASharedLayout(0, 32)).index(stage_of(outbox, sent))
@@ -140,12 +147,14 @@ def produce(
         sequence = open_sequence(call.batch, work.sequence)
         if work.tile * call.KEYS < sequence.keys:
             post(shared.queue, work_count, work)
-            barrier = announce(shared.keys, work_count, 2 * SETS * maps.k.block_type.nbytes)
+            barrier = announce(
+                shared.keys, work_count, SETS * (call.BANDS * maps.k.block_type.nbytes + maps.v.block_type.nbytes)
+            )
             for group in gl.static_range(SETS):
                 start, stop, _ = own_keys(call, sequence, work, group)
                 keys = key_rows(sequence, work.head * call.heads // call.batch.group, start, stop)
-                load(maps.k, keys, 0, barrier, shared.keys.slots.index(group))
-                load(maps.v, keys, 0, barrier, shared.keys.slots.index(SETS + group))
+                load_tile(maps.k, keys, barrier, bands(shared.keys.slots, group, call.BANDS))
+                load(maps.v, keys, 0, barrier, shared.v.index(group))
             for head in range(work.head * call.heads, (work.head + 1) * call.heads):
                 walk, first_tile = (
                     walk_of(call, sequence, work, head),
@@ -154,9 +163,13 @@ def produce(
                 for index in range(walk.last - walk.first):
                     tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
                     row, key, stage = tile * call.QUERIES, work.tile * call.KEYS, stage_of(shared.queries, count)
-                    SIZE: gl.constexpr = 2 * maps.q.block_type.nbytes + call.stats.FIELDS * maps.stats.block_type.nbytes
+                    SIZE: gl.constexpr = (
+                        call.BANDS * maps.q.block_type.nbytes
+                        + maps.dout.block_type.nbytes
+                        + call.stats.FIELDS * maps.stats.block_type.nbytes
+                    )
                     full = announce(shared.queries, count, SIZE)
-                    load(maps.q, query_rows(sequence, head, row), 0, full, shared.queries.slots.index(stage))
+                    load_tile(maps.q, query_rows(sequence, head, row), full, slot(shared.queries, count))
                     load(maps.dout, query_rows(sequence, head, row), 0, full, shared.dout.index(stage))
                     for field in gl.static_range(call.stats.FIELDS):
                         at = (field * (call.stats.stride // 64).to(gl.int32) + first_tile) * (64 // call.QUERIES) + tile
@@ -180,14 +193,14 @@ def write_results(call: BackwardCall, shared: BackwardShared, maps: BackwardMaps
         sequence = open_sequence(call.batch, work.sequence)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk, first_tile = walk_of(call, sequence, work, head), stats_tile(call.stats, call.batch, sequence, head)
+            offset = call.stats.CENTRED and has_offset(call.stats, call.batch, sequence, head)
             for index in range(walk.last - walk.first):
-                if call.pieces.COUNT > 1 or count % 2 == GROUP:
-                    tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                    piece = (first_tile + tile) * call.pieces.COUNT + GROUP % call.pieces.COUNT
-                    _write_piece(
-                        call, shared, sent, maps.sums, piece, _piece_rank(call, sequence, work, head, tile), GROUP
-                    )
-                    sent += 2
+                tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
+                for piece in gl.static_range(call.pieces.COUNT):
+                    if piece == GROUP if call.pieces.COUNT == 2 else count & 1 == GROUP:  # As in `_whole_dq`.
+                        rank = _piece_rank(call, sequence, work, head, tile)
+                        _write_piece(call, shared, sent, maps.sums, first_tile + tile, rank, offset, piece)
+                        sent += 2
                 count += 1
         if call.results is None:
             start, _, end = own_keys(call, sequence, work, GROUP)
@@ -219,10 +232,12 @@ def _write_piece(
     shared: BackwardShared,
     sent: gl.tensor,
     sums_map: TensorMap,
-    piece: gl.tensor,
+    tile: gl.tensor,
     rank: gl.tensor,
-    GROUP: gl.constexpr,
+    offset: gl.tensor,
+    PIECE: gl.constexpr,
 ) -> None:
+    piece = tile * call.pieces.COUNT + PIECE
     if call.pieces.ORDERED:
         await_counter(call.pieces, piece, rank)
     receive(shared.outbox, sent)
@@ -233,12 +248,10 @@ def _write_piece(
         tma_store(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
     else:
         tma_add(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
-    if call.stats.CENTRED and GROUP % call.pieces.COUNT == 0:
+    if call.stats.CENTRED and PIECE == 0 and offset:
         LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-        rows = call.stats.pointer + (piece // call.pieces.COUNT).to(gl.int64) * 64 + gl.arange(0, 64, LANES)
-        gl.atomic_add(
-            excess_at(call.stats, rows), shared.excess.index(stage_of(shared.outbox, sent)).load(LANES), sem="relaxed"
-        )
+        rows = call.stats.pointer + tile.to(gl.int64) * 64 + gl.arange(0, 64, LANES)
+        gl.atomic_add(excess_at(call.stats, rows), outgoing_excess(shared, sent).load(LANES), sem="relaxed")
     tma.store_wait(0)
     release(shared.outbox, sent)
     if call.pieces.ORDERED or first:

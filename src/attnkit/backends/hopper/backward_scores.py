@@ -20,7 +20,7 @@ from attnkit.backends.hopper.channels import stage_of
 from attnkit.backends.hopper.staged_terms import take_term
 from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.hopper.wgmma import result_layout
-from attnkit.backends.side_kernels.row_stats import REST
+from attnkit.backends.side_kernels.row_stats import REST, has_offset
 
 
 class Keys(NamedTuple):
@@ -31,6 +31,7 @@ class Keys(NamedTuple):
     stop: gl.tensor
     mask: gl.tensor
     """These keys' entries of a mask that is the same for all queries."""
+    has_offset: gl.tensor
 
 
 @gluon.jit
@@ -38,7 +39,8 @@ def open_keys(call: BackwardCall, sequence: Sequence, head: gl.tensor, start: gl
     own, mask = open_head(call.terms, sequence, head), 1
     if call.terms.mask is not None and not call.terms.mask.BY_ROW:
         mask = load_term(call.terms.mask, call.batch, own, _positions(call, start, start * 0), True)
-    return Keys(own, start, stop, mask)
+    offset = call.stats.CENTRED and has_offset(call.stats, call.batch, sequence, head)
+    return Keys(own, start, stop, mask, offset)
 
 
 @gluon.jit

@@ -61,7 +61,7 @@ def dk_step(
     q, dout = slot(shared.queries, count), shared.dout.index(stage)
     receive(shared.queries, count)
     delta = row_stat(call, shared, count, DELTA)
-    dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.keys.slots, 1, count), dout, call.v_spans, v_held)])
+    dp = warpgroup_mma_wait(0, deps=[start_scores(resident(shared.v, 0, count), dout, call.v_spans, v_held)])
     meet(FIRST_TURN + stage, 256)
     ds = score_gradient(
         shared.swap.index(stage).load(result_layout(call.QUERIES)),

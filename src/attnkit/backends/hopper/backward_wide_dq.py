@@ -128,6 +128,7 @@ def hopper_dq(
 ) -> None:
     shared = ForwardShared(
         open_queue(call.GROUPS),
+        (),
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
         open_channel(allocate_tiles(dout_map, call.GROUPS), call.GROUPS, 1),
         open_inbox(allocate_tiles(k_map, call.STAGES), call.STAGES, call.GROUPS, FIRST_NAME),

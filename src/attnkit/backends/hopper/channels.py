@@ -85,13 +85,17 @@ def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def slot(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
     """A tuple of bands, where a message takes several of the slots."""
-    BANDS: gl.constexpr = channel.slots.shape[0] // _ring(channel).shape[0]
+    return bands(channel.slots, stage_of(channel, count), channel.slots.shape[0] // _ring(channel).shape[0])
+
+
+@gluon.jit
+def bands(tiles: gl.shared_memory_descriptor, at: gl.tensor, BANDS: gl.constexpr) -> gl.base_value:
     if BANDS == 1:
-        tile = channel.slots.index(stage_of(channel, count))
+        tile = tiles.index(at)
     else:
         tile = ()
         for band in gl.static_range(BANDS):
-            tile += (channel.slots.index(stage_of(channel, count) * BANDS + band),)
+            tile += (tiles.index(at * BANDS + band),)
     return tile
 
 

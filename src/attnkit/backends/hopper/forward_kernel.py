@@ -24,7 +24,7 @@ from attnkit.backends.hopper.staged_terms import open_term, term_maps
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
 from attnkit.backends.hopper.wgmma import WIDEST, tile_width
-from attnkit.backends.hopper.work_queue import TileCounter, open_queue
+from attnkit.backends.hopper.work_queue import TileCounter, open_queue, open_requests
 from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
 from attnkit.runtime.cuda_driver import Descriptor
@@ -95,6 +95,7 @@ def hopper_forward(
     V_TILE: gl.constexpr = [call.KEYS, call.DV] if call.scales is None else [call.DV, call.KEYS]
     shared = ForwardShared(
         open_queue(call.GROUPS),
+        open_requests(),
         open_channel(allocate_tiles(q_map, call.GROUPS * BANDS), call.GROUPS, 1),
         (),
         open_inbox(

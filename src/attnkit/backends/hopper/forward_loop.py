@@ -26,7 +26,7 @@ from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, rel
 from attnkit.backends.hopper.forward_loop_fp8 import HEADROOM, sweep_fp8
 from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared
 from attnkit.backends.hopper.forward_scores import Rows, gives_reference, open_rows, skip_others, tile_scores
-from attnkit.backends.hopper.tensor_maps import query_rows, store
+from attnkit.backends.hopper.tensor_maps import await_stores, query_rows, store
 from attnkit.backends.hopper.wgmma import (
     by_rows,
     computed,
@@ -35,15 +35,14 @@ from attnkit.backends.hopper.wgmma import (
     packed,
     rescaled,
     result_layout,
+    row_peaks,
     row_shares,
     row_totals,
     scaled,
     start_scores,
     start_sums,
     store_spans,
-    uniform,
     unpacked,
-    widened,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, asked_again, is_wanted, read, request
@@ -67,8 +66,8 @@ class State(NamedTuple):
     row_max: gl.tensor
     row_sums: gl.tensor
     """Each thread's share."""
-    rounded_sums: gl.tensor
-    """The same of the weights as p . v takes them. Under a fixed reference the largest is not 1, and so is rounded."""
+    peaks: gl.tensor
+    """Each thread's largest weight under the fixed reference, as bits."""
 
 
 @gluon.jit
@@ -78,10 +77,7 @@ def attend(call: ForwardCall, shared: ForwardShared, own: Own, GROUP: gl.constex
     work_count, q_count, count = 0, gl.to_tensor(GROUP), 0
     work = read(shared.queue, work_count)
     while work.tile != NO_MORE:
-        again = asked_again(shared.queue, work_count) if call.FIXED else 0
-        q_count, count, has_failed = _tile(call, shared, own, work, again, q_count, count, GROUP)
-        if call.FIXED:
-            request(shared.queue, work_count, has_failed, GROUP)
+        q_count, count = _tile(call, shared, own, work, work_count, q_count, count, GROUP)
         work_count += 1
         work = read(shared.queue, work_count)
     if GROUP == 0:
@@ -95,19 +91,19 @@ def _tile(
     shared: ForwardShared,
     own: Own,
     work: Work,
-    again: gl.tensor,
+    work_count: gl.tensor,
     q_count: gl.tensor,
     count: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    """Returns the two counts of messages, and whether the fixed reference has failed."""
+    """Returns the counts of the messages of q, and of k and v."""
     BITS: gl.constexpr = shared.q.slots.dtype.primitive_bitwidth
     ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS, BITS))
-    has_failed = False
+    again = asked_again(shared.queue, work_count) if call.FIXED else 0
     rows, acc = open_rows(call, work, again, GROUP), zeros(call.v_spans, BITS)
     sequence, head, first = rows.head.sequence, rows.head.index, rows.first
     row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
-    rounded_sum = row_sum
+    rounding = row_sum
     if rows.loaded > 0:
         skip_others(call, shared, rows, count, GROUP)
         count += rows.loaded
@@ -115,21 +111,21 @@ def _tile(
         if rows.steps == 0:
             release(shared.q, q_count)
         elif call.scales is None:
-            acc, row_max, row_sum, rounded_sum = _sweep(call, shared, rows, acc, row_max, again, q_count, count, GROUP)
+            acc, row_max, row_sum, rounding = _sweep(call, shared, rows, acc, row_max, again, q_count, count, GROUP)
         else:
             acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, count - rows.steps, GROUP)
         q_count += call.GROUPS
-    if call.FIXED:
-        has_failed = (again == 0) & _is_out_of_range(call, acc, row_max, row_sum)
-    if is_wanted(again, GROUP) and not has_failed:
-        verdict = sequence_verdict(call.batch, sequence)
-        factors = softmax_epilogue(
-            row_max, row_sum * verdict, call.terms, own.results, sequence, head, first + gl.arange(0, 64, ROW)
-        )
+    if is_wanted(again, GROUP):
+        if call.FIXED and again != 0:
+            await_stores()
+        verdict, queries = sequence_verdict(call.batch, sequence), first + gl.arange(0, 64, ROW)
+        factors = softmax_epilogue(row_max, row_sum * verdict, call.terms, own.results, sequence, head, queries)
         if call.FIXED:
-            factors *= gl.where(row_sum == 0, 1.0, row_sum / rounded_sum)
+            factors *= gl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding))
         _store(call, own, scaled(acc, factors), sequence, head, first, GROUP)
-    return q_count, count, has_failed
+    if call.FIXED:
+        request(shared.requests, work_count, _is_out_of_range(call, acc, row_max, row_sum) & (again == 0), GROUP)
+    return q_count, count
 
 
 @gluon.jit
@@ -144,7 +140,7 @@ def _sweep(
     end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    """The weighted sum of the values, and each row's reference, sum and sum of rounded weights."""
+    """The weighted sum of the values, and each row's reference, its sum, and what `_rounding` adds to that."""
     DTYPE: gl.constexpr = shared.q.slots.dtype
     q, count = slot(shared.q, q_count), end - rows.steps
     q_held = held(q, call.k_spans, call.HELD, call.KEYS)
@@ -155,14 +151,13 @@ def _sweep(
         release(shared.q, q_count)
     s, positions, _ = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)
     e, _, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
-    state = State(acc, _weights(call, rows, e, positions, DTYPE), row_max, row_shares(e), row_shares(e))
+    state = State(acc, _weights(call, rows, e, positions, DTYPE), row_max, row_shares(e), row_peaks(e) * 0)
     count += 1
 
     if call.FIXED:
         while (count < end) & ((again != 0) | ~gives_reference(call, rows, end - count, GROUP)):
             state = _step(call, shared, rows, state, q, q_held, count, end - 1 - count, False, GROUP)
             count += 1
-        state = State(state.acc, state.weights, state.row_max, state.row_sums, state.row_sums)
     for at in range(count, end):
         state = _step(call, shared, rows, state, q, q_held, at, end - 1 - at, call.FIXED, GROUP)
 
@@ -171,7 +166,7 @@ def _sweep(
     receive(shared.v, end - 1)
     acc = finished(start_sums(unpacked(state.weights, DTYPE), slot(shared.v, end - 1), call.v_spans, state.acc))
     release(shared.v, end - 1)
-    return acc, state.row_max, row_totals(state.row_sums, row_max), row_totals(state.rounded_sums, row_max)
+    return acc, state.row_max, row_totals(state.row_sums, row_max), row_totals(_rounding(state.peaks), row_max)
 
 
 @gluon.jit
@@ -205,26 +200,13 @@ def _step(
 
     if FIXED:
         e = weights_from(s, state.row_max, call.terms)
-        weights = packed(e, DTYPE)
-        if call.SUMS == 0:
-            state = State(
-                acc,
-                weights,
-                state.row_max,
-                state.row_sums + row_shares(e),
-                state.rounded_sums + row_shares(widened(weights, e)),
-            )
-        elif call.SUMS == 1:
-            total = state.row_sums + row_shares(widened(weights, e))
-            state = State(acc, weights, state.row_max, total, total)
-        else:
-            total = state.row_sums + row_shares(e)
-            state = State(acc, weights, state.row_max, total, total)
+        peaks = gl.maximum(state.peaks, row_peaks(e)) if call.SUMS == 0 else state.peaks
+        state = State(acc, packed(e, DTYPE), state.row_max, state.row_sums + row_shares(e), peaks)
     else:
         e, decay, row_max = softmax_step(s, tile_max, state.row_max, call.terms)
         weights = _weights(call, rows, e, positions, DTYPE)
         row_sums = state.row_sums * by_rows(decay, state.row_sums) + row_shares(e)
-        state = State(rescaled(acc, decay), weights, row_max, row_sums, state.rounded_sums)
+        state = State(rescaled(acc, decay), weights, row_max, row_sums, state.peaks)
     return state
 
 
@@ -239,20 +221,30 @@ def weights_from(s: gl.tensor, reference: gl.tensor, terms: Terms) -> gl.tensor:
 
 
 @gluon.jit
+def _rounding(peaks: gl.tensor) -> gl.tensor:
+    """Under a running maximum a row's largest weight is 1, which bf16 holds exactly. Here p . v takes it rounded.
+
+    So the output is divided by a sum with the same rounding, and a row that attends to one key gives its value exactly.
+    """
+    weights = peaks.to(gl.float32, bitcast=True)
+    return weights.to(gl.bfloat16).to(gl.float32) - weights
+
+
+@gluon.jit
 def _weights(call: ForwardCall, rows: Rows, e: gl.tensor, positions: Positions, DTYPE: gl.constexpr) -> gl.tensor:
     return packed(dropped(e, call.terms.dropout, survivors(call.terms, rows.head, positions)), DTYPE)
 
 
 @gluon.jit
 def _is_out_of_range(call: ForwardCall, acc: gl.tuple, reference: gl.tensor, row_sum: gl.tensor) -> gl.tensor:
-    """Whether any of the rows has a sum that is NaN or too large, or a reference too large for `weights_from`."""
+    """The rows that have a sum that is NaN or too large, or a reference too large for `weights_from`."""
     size = row_sum * 256
     for at in gl.static_range(len(acc)):
         size += gl.convert_layout(gl.sum(gl.abs(acc[at]), 1), size.type.layout, assert_trivial=True)
     is_sound = size < float("inf")
     if not call.terms.FOLDED:
         is_sound &= (gl.abs(reference) < 1024) | (row_sum == 0)
-    return uniform(gl.min(is_sound.to(gl.int32), 0)) == 0
+    return ~is_sound
 
 
 @gluon.jit

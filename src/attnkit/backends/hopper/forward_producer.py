@@ -61,10 +61,13 @@ class ForwardCall(NamedTuple):
     FIXED: gl.constexpr
     """The softmax has a fixed reference, and the consumers may ask for a tile again."""
     SUMS: gl.constexpr
+    REGISTERS: gl.constexpr
+    """For each thread of a consumer."""
 
 
 class ForwardShared(NamedTuple):
     queue: Channel
+    requests: gl.shared_memory_descriptor
     q: Channel
     """Its messages go to the warpgroups in turn, so each has a slot of its own."""
     dout: Channel
@@ -91,6 +94,8 @@ def launch_persistent(
     widths = tile_width(problem.dim), tile_width(problem.v_dim)
     k_spans = spans_of(widths[0] if scales else problem.dim, 64 if tiles.bands > 1 else 128)
     v_spans = spans_of(widths[1] if scales else problem.v_dim, tiles.out_columns or 128)
+    # The launch gives each warpgroup an even share of the SM's 512 for a thread. The producer's then go to the others.
+    registers = 512 // (tiles.programs * (tiles.groups + 1)) // 8 * 8
     call = ForwardCall(
         batch=batch_of(problem),
         terms=terms_of(problem),
@@ -107,6 +112,7 @@ def launch_persistent(
         DV=gl.constexpr(widths[1]),
         HELD=gl.constexpr(len(k_spans) if tiles.held and widths[0] <= 128 else min(tiles.held, len(k_spans))),
         FIXED=gl.constexpr(tiles.fixed),
+        REGISTERS=gl.constexpr(((tiles.groups + 1) * registers - 24) // tiles.groups // 8 * 8),
         SUMS=gl.constexpr(tiles.sums),
     )
     queries = 64 * tiles.groups
@@ -114,8 +120,6 @@ def launch_persistent(
     schedule = longest_first(plan, problem, schedule, problem.inputs.by_query, queries, problem.options.block_q)
     programs = least(schedule.total, problem.machine.processors * tiles.programs)
     arguments = (*arguments, call, schedule, tile_counter(plan, schedule, programs))
-    # An even share of the SM's 512 for a thread of each warpgroup. The kernel then moves the producer's to the others.
-    registers = 512 // (tiles.programs * (tiles.groups + 1)) // 8 * 8
     launch(plan, kernel, programs, *arguments, num_warps=4, maxnreg=registers)
 
 
@@ -147,7 +151,7 @@ def start_warps(
                 (_produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 1],
-            [240, 24],
+            [call.REGISTERS, 24],
         )
     else:
         gl.warp_specialize(
@@ -158,7 +162,7 @@ def start_warps(
                 (_produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            [call.REGISTERS, call.REGISTERS, 32],
         )
 
 
@@ -198,7 +202,7 @@ def _produce(
         work = query_work(schedule, call.batch, gl.minimum(tile_index, schedule.total - 1), 64 * call.GROUPS)
         again = 0
         if call.FIXED:
-            again = requests(shared.queue, work_count, call.GROUPS)
+            again = requests(shared.queue, shared.requests, work_count, call.GROUPS)
             if again != 0:
                 work, is_new = work_of(shared.queue, work_count - LAG), False
         sequence = open_sequence(call.batch, work.sequence)

@@ -137,11 +137,8 @@ def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, slices: gl.
     tile = slot(channel, count)
     COPIES: gl.constexpr = len(tile) if isinstance(tile, gl.tuple) else tile.shape[0] * tile.shape[1] // (ROWS * WIDTH)
     full = announce(channel, count, COPIES * tokens.block_type.nbytes)
-    if isinstance(tile, gl.tuple):
-        for at in gl.static_range(COPIES):
-            load(tokens, slices[0], at * WIDTH, full, tile[at])
-    elif COPIES == 1:
-        load(tokens, slices[0], 0, full, tile)
+    if COPIES == 1 or isinstance(tile, gl.tuple):
+        load_tile(tokens, slices[0], full, tile)
     else:
         parts = reinterpret(tile, tokens.dtype, [COPIES, ROWS, WIDTH], channel.slots.layout)
         for at in gl.static_range(COPIES):
@@ -151,3 +148,21 @@ def load_into(channel: Channel, count: gl.tensor, tokens: TensorMap, slices: gl.
 @gluon.jit
 def store(tokens: TensorMap, rows: gl.tuple, COLUMN: gl.constexpr, tile: gl.shared_memory_descriptor) -> None:
     tma_store(tokens, _coordinates(tokens, rows, COLUMN), tile)
+
+
+@gluon.jit
+def await_stores() -> None:
+    """Until they have reached global memory, and not only left shared memory."""
+    gl.inline_asm_elementwise(
+        "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def load_tile(tokens: TensorMap, rows: gl.tuple, barrier: gl.shared_memory_descriptor, tile: gl.base_value) -> None:
+    """Into one tile, or into its bands."""
+    if isinstance(tile, gl.tuple):
+        for band in gl.static_range(len(tile)):
+            load(tokens, rows, band * 64, barrier, tile[band])
+    else:
+        load(tokens, rows, 0, barrier, tile)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnkit.backends.common.split_kv import mean_lengths
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import tile_width
 from attnkit.problem import BLOCKS, E4M3, PLAIN, RANGES, SHIFTED_SCORES, Problem
@@ -46,16 +47,18 @@ class BackwardTiles(NamedTuple):
     """In each step."""
     held: int = 0
     """The spans of k, and of v, that are kept in registers."""
+    bands: int = 1
+    """More than 1 stores q and k as that many bands."""
 
 
 FORWARD = {
     32: ForwardTiles(3, 128, 2),
     64: ForwardTiles(3, 128, 2),
     128: ForwardTiles(2, 128, 2, held=1),
-    256: ForwardTiles(2, 64, 2, term_room=0, held=1),
+    256: ForwardTiles(2, 64, 2, term_room=0, ping_pong=False),
     512: ForwardTiles(2, 32, 2, term_room=0, held=1, out_columns=0),
 }
-BANDED = ForwardTiles(2, 128, 2, term_room=0, held=3, bands=3, out_columns=64)
+BANDED = ForwardTiles(2, 128, 2, term_room=0, bands=3, out_columns=64)
 """For keys of up to 192 channels, with values of up to 128."""
 FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
 BACKWARD = {
@@ -65,12 +68,13 @@ BACKWARD = {
     256: BackwardTiles(64, 2, held=1),
     512: BackwardTiles(64, 2, queries=16, held=2),
 }
+BANDED_BACKWARD = BackwardTiles(128, 2, 64, 2, bands=3)
 BACKWARD_WITH_TERMS = BACKWARD | {
     32: BackwardTiles(128, 3, 32, 4, held=1, term_room=6),
     64: BackwardTiles(128, 3, 64, 2, held=1, term_room=6),
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
-"""A staged mask or bias takes part of the outbox's memory."""
+"""A staged mask or bias, or at head size 128 even the rows' `lse_rest`, takes part of the outbox's memory."""
 
 LIGHT = SHIFTED_SCORES | {"softcap", "fill_masked"}
 """The features that are known to leave registers for a third warpgroup, or for q."""
@@ -91,11 +95,11 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     terms = (problem.inputs.bias, problem.inputs.mask)
     # Dropout, and terms that vary along a row, need registers by the tile.
     heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
-    if width == 256 and 128 < problem.dim <= 192 and problem.v_dim <= 128 and not (heavy or problem.sparse):
+    if _is_banded(problem):
         tiles = BANDED
     if heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
-    elif tiles.groups == 3 and -problem.queries % 192 > problem.queries // 10:
+    elif tiles.groups == 3 and _wastes_large_tiles(problem):
         # Less padding. FP8's loop has too many registers for three programs.
         tiles = tiles._replace(groups=2) if takes_fp8(problem) else tiles._replace(groups=1, keys=64, programs=3)
     if tiles.term_room and staged_bytes(problem) > (0 if width == 128 else 3):
@@ -107,6 +111,12 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if options.block_k and tiles.keys > options.block_k:
         tiles = tiles._replace(slices=2, term_room=0)
     return tiles._replace(held=0 if heavy else tiles.held, fixed=_can_fix_reference(problem))
+
+
+def _wastes_large_tiles(problem: Problem) -> bool:
+    """Those of 192 queries would be padded too much, or have so few steps that only more programs hide their ends."""
+    queries, keys = mean_lengths(problem)
+    return keys <= 256 or (not problem.packed and -queries % 192 > queries // 10)
 
 
 def _can_fix_reference(problem: Problem) -> bool:
@@ -121,8 +131,16 @@ def _can_fix_reference(problem: Problem) -> bool:
     return problem.inputs.q.dtype == torch.bfloat16 and problem.features <= known
 
 
+def _is_banded(problem: Problem) -> bool:
+    """DeepSeek's heads. Their tiles leave no registers for more than the scores."""
+    return 128 < problem.dim <= 192 and problem.v_dim <= 128 and problem.features <= PLAIN | RANGES | {"sinks"}
+
+
 def backward_tiles(problem: Problem) -> BackwardTiles:
-    return (BACKWARD_WITH_TERMS if staged_bytes(problem) else BACKWARD)[width_of(problem)]
+    if _is_banded(problem):
+        return BANDED_BACKWARD
+    is_full = staged_bytes(problem) or (problem.additive and width_of(problem) == 128)
+    return (BACKWARD_WITH_TERMS if is_full else BACKWARD)[width_of(problem)]
 
 
 def dq_tiles(problem: Problem) -> ForwardTiles:
@@ -130,4 +148,4 @@ def dq_tiles(problem: Problem) -> ForwardTiles:
     if width_of(problem) == 512:
         return ForwardTiles(1, 32, 2, held=2, ping_pong=False)
     groups = 1 if problem.options.block_q == 64 else 2
-    return ForwardTiles(groups, 64, 2, programs=2 // groups, held=int(problem.dim <= 192), ping_pong=False)
+    return ForwardTiles(groups, 64, 2, programs=2 // groups, ping_pong=False)

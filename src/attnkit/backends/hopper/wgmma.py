@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attnkit.backends.common.strided import Strided, store_rows
+from attnkit.backends.hopper.channels import bands
 from attnkit.runtime.sizes import next_power_of_2
 
 Spans = tuple[tuple[int, int], ...]
@@ -33,9 +34,9 @@ def spans_of(size: int, widest: int = 128) -> Spans:
     return tuple((at, min(step, max(next_power_of_2(size - at), min(width // 8, 32)))) for at in range(0, size, step))
 
 
-def spans_from(size: int, first: int) -> Spans:
+def spans_from(size: int, first: int, widest: int = 128) -> Spans:
     """Those that one accumulator holds."""
-    return tuple(span for span in spans_of(size) if first <= span[0] < first + WIDEST)
+    return tuple(span for span in spans_of(size, widest) if first <= span[0] < first + WIDEST)
 
 
 def constant(spans: Spans) -> tuple[tuple[Any, ...], ...]:
@@ -77,9 +78,9 @@ def held(tile: gl.base_value, spans: gl.tuple, COUNT: gl.constexpr, WIDTH: gl.co
 
 
 @gluon.jit
-def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.tensor) -> gl.shared_memory_descriptor:
+def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.tensor, BANDS: gl.constexpr = 1) -> Any:
     """A tile that every step reads. The added zero keeps its descriptors from being hoisted, and then spilled."""
-    return tiles.index(AT + (count >> 31))
+    return bands(tiles, AT + (count >> 31), BANDS)
 
 
 @gluon.jit
@@ -102,7 +103,9 @@ def start_sums(weights: gl.tensor, b: gl.shared_memory_descriptor, spans: gl.tup
     """Issues sums + weights b, likewise. `weights` is in registers."""
     started = ()
     for at in gl.static_range(len(spans)):
-        left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
+        left = weights
+        if isinstance(weights, gl.tensor):
+            left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
         started += (warpgroup_mma(left, columns(b, spans, at), sums[at], is_async=True),)
     return started
 
@@ -121,13 +124,6 @@ def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return (
         gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True).reshape(64, 2 * words.shape[1])
     )
-
-
-@gluon.jit
-def widened(words: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """Packed bf16 as fp32, by a shift and a mask."""
-    pairs = gl.join((words << 16).to(gl.float32, bitcast=True), (words & -65536).to(gl.float32, bitcast=True))
-    return gl.convert_layout(pairs.reshape(like.shape[0], like.shape[1]), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -153,13 +149,6 @@ def computed(x: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def uniform(x: gl.tensor) -> gl.tensor:
-    """Tells ptxas that a warp's threads agree on x. After a branch that might diverge, it keeps no wgmma descriptor in
-    a uniform register, and the main loop grows by 70 instructions."""
-    return gl.inline_asm_elementwise("redux.sync.or.b32 $0, $1, -1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@gluon.jit
 def by_rows(factors: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(factors, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
@@ -168,6 +157,12 @@ def by_rows(factors: gl.tensor, like: gl.tensor) -> gl.tensor:
 def row_shares(x: gl.tensor) -> gl.tensor:
     """A row is spread over four threads, which need not add up their sums until the end."""
     return gl.sum(gl.sum(x.reshape(64, x.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def row_peaks(x: gl.tensor) -> gl.tensor:
+    """The same for the maximum of x >= 0, as its bits. Hopper compares three integers in one instruction."""
+    return gl.max(gl.max(x.to(gl.int32, bitcast=True).reshape(64, x.shape[1] // 8, 4, 2), 3), 1)
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ In each program the producer draws tile indices, and posts the work that they st
 where the other warps read it. It runs ahead of them, so the next tile's loads overlap this one's end. No tile is bound
 to a program in advance, so one that starts late, because another kernel holds its SM, just finds less to do.
 
-A consumer can ask for a tile again. It leaves its request beside the tile's message. The producer looks there `LAG`
+A consumer can ask for a tile again. Each of its warps leaves a word for each tile, which the producer reads `LAG`
 messages later, when it knows that all the consumers are done with that tile.
 """
 
@@ -18,9 +18,9 @@ from attnkit.backends.common.schedule import Schedule, Work
 from attnkit.backends.hopper.channels import Channel, open_channel, receive, release, reserve, stage_of
 from attnkit.runtime.plan import Plan
 
-SEQUENCE, HEAD, TILE, AGAIN, REQUESTS = (gl.constexpr(at) for at in range(5))
-"""A message's fields. AGAIN has a bit for each consumer that asked for this tile. Their requests follow."""
-FIELDS, LAG = gl.constexpr(8), gl.constexpr(3)
+SEQUENCE, HEAD, TILE, AGAIN, FIELDS = (gl.constexpr(at) for at in range(5))
+"""A message's fields. AGAIN has a bit for each consumer that asked for this tile."""
+LAG = gl.constexpr(3)
 NO_MORE = gl.constexpr(-1)
 """The tile that ends a program."""
 NOBODY = gl.constexpr(8)
@@ -116,17 +116,23 @@ def is_wanted(again: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def request(queue: Channel, count: gl.tensor, wanted: gl.tensor, GROUP: gl.constexpr) -> None:
-    """Consumer: says whether it wants a message's tile again, before it reads the next."""
-    _put(queue, count, REQUESTS + GROUP, wanted.to(gl.int32) << GROUP)
+def open_requests() -> gl.shared_memory_descriptor:
+    """(message, consumer), and a word for each of its warps."""
+    return gl.allocate_shared_memory(gl.int32, [4 * 4, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def requests(queue: Channel, count: gl.tensor, GROUPS: gl.constexpr) -> gl.tensor:
+def request(words: gl.shared_memory_descriptor, count: gl.tensor, wanted: gl.tensor, GROUP: gl.constexpr) -> None:
+    """Consumer: says which of its 64 rows want a message's tile again, before it reads the next."""
+    words.index((count & 3) * 4 + GROUP).store(gl.max(wanted.to(gl.int32).reshape(4, 16), 1) << GROUP)
+
+
+@gluon.jit
+def requests(queue: Channel, words: gl.shared_memory_descriptor, count: gl.tensor, GROUPS: gl.constexpr) -> gl.tensor:
     """Producer: before it posts a message, who wants the tile of the one `LAG` before it."""
     reserve(queue, count)
     again = count * 0
     if count >= LAG:
         for group in gl.static_range(GROUPS):
-            again |= _get(queue, count - LAG, REQUESTS + group)
+            again |= gl.max(words.index((count - LAG & 3) * 4 + group).load(gl.BlockedLayout([4], [32], [1], [0])), 0)
     return again

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.centring import is_centred
+from attnkit.backends.common.centring import is_centred, shows_offset
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
-from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, open_sequence, query_origin
+from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.softmax import shift_of
 from attnkit.backends.common.strided import Strided, by_row, load_rows, plane, strided
 from attnkit.problem import Problem, Saved
@@ -35,16 +35,17 @@ class RowStats(NamedTuple):
     BLOCK: tl.constexpr
     FIELDS: tl.constexpr
     CENTRED: tl.constexpr
-    """One more field follows, for each row's excess (see `centring.py`). It starts at minus the known sum."""
+    """Two more fields follow, for `centring.py`: each row's excess, which starts at minus the known sum; and in a
+    head's first row, whether its keys show an offset."""
 
 
 def prepare_rows(
     plan: Plan, problem: Problem, saved: Saved[View], delta: View, block: int, clear: tuple[View, ...] = ()
 ) -> RowStats:
-    """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, a power of 2)."""
+    """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, at most 4)."""
     fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
     centred = is_centred(problem)
-    buffer = plan.empty((fields + centred, plane_count(problem, problem.heads), tiles, block), torch.float32)
+    buffer = plan.empty((fields + 2 * centred, plane_count(problem, problem.heads), tiles, block), torch.float32)
     stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), *map(tl.constexpr, (block, fields, centred)))
     width = next_power_of_2(problem.v_dim)
     shape = problem.batch_shape
@@ -59,8 +60,12 @@ def prepare_rows(
     # Only the terms' units and the sinks matter here. Leaving out the rest saves compiling for each of them.
     terms = terms_of(problem)
     terms = Terms(sinks=terms.sinks if centred else None, FOLDED=terms.FOLDED)
+    batch, whole = bare_batch(problem), batch_of(problem)
+    batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if centred else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    arguments = (given, by_row(delta, shape), stats, cleared, bare_batch(problem), terms, schedule, tl.constexpr(width))
+    dim = next_power_of_2(problem.dim)
+    keys = (strided(problem.inputs.k, shape, dim), tl.constexpr(dim)) if centred else None
+    arguments = (given, keys, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
     launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
     return stats
 
@@ -89,6 +94,19 @@ def excess_at(stats: RowStats, at: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def has_offset(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    """Hopper's one-pass backward pays for the excess, and so sums it only where it matters."""
+    return (
+        tl.load(
+            excess_at(stats, stats_origin(stats, batch, sequence, head)) + stats.stride,
+            mask=sequence.queries > 0,
+            other=0.0,
+        )
+        != 0
+    )
+
+
+@triton.jit
 def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     at = query_origin(x, sequence, head) + rows * x.row
     return tl.load(at, mask=rows < sequence.queries, other=0.0).to(tl.float32)
@@ -97,6 +115,7 @@ def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> t
 @triton.jit
 def _prepare_rows(
     saved: Saved,
+    keys: tl.tuple,
     deltas: Strided,
     stats: RowStats,
     cleared: tl.tuple,
@@ -109,7 +128,7 @@ def _prepare_rows(
     wait_for_previous(PDL)
     for index in tl.static_range(len(cleared)):
         own = cleared[index][0] + tl.program_id(0).to(tl.int64) * cleared[index][1]
-        tl.store(own + tl.arange(0, cleared[index][1]), 0)
+        tl.store(own + tl.arange(0, 4), 0, mask=tl.arange(0, 4) < cleared[index][1])
 
     work = query_work(schedule, batch, tl.program_id(0), stats.BLOCK)
     sequence = open_sequence(batch, work.sequence)
@@ -143,3 +162,8 @@ def _prepare_rows(
         known += tl.exp(tl.load(plane(terms.sinks, sequence.batch, work.head)).to(tl.float32) - lse - rest) * delta
     if stats.CENTRED:
         tl.store(excess_at(stats, at), tl.where(shift == float("inf"), 0.0, -known))
+        if work.tile == 0:
+            found = shows_offset(keys[0], sequence, work.head // batch.group, keys[1])
+            tl.store(
+                excess_at(stats, stats_origin(stats, batch, sequence, work.head)) + stats.stride, found.to(tl.float32)
+            )

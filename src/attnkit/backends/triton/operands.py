@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -12,7 +11,7 @@ from attnkit.backends.common.scores import Terms, descale
 from attnkit.backends.common.sequences import Sequence
 from attnkit.backends.common.strided import Strided, load_rows, strided
 from attnkit.backends.triton.loop_parts import parts_of
-from attnkit.backends.triton.tuning import Tiles, tile_width
+from attnkit.backends.triton.tuning import Tiles, precision_of, tile_width
 from attnkit.problem import Problem
 from attnkit.runtime.view import View
 
@@ -41,10 +40,7 @@ class Operands(NamedTuple):
 
 def config_of(problem: Problem, queries: int, keys: int) -> Config:
     widths = tile_width(problem.dim), tile_width(problem.v_dim)
-    precision = "ieee"
-    if problem.dtype == torch.float32 and problem.machine.kind == "cuda":
-        # Three TF32 products, of the high and low parts, are as good as one in fp32 and far quicker.
-        precision = "tf32" if problem.options.tf32 else "tf32x3" if max(widths) <= 128 else "ieee"
+    precision = precision_of(problem)
     return Config(
         *map(tl.constexpr, (queries, keys, *widths, precision)), is_native(problem.machine), *parts_of(problem)
     )

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from attnkit.backends.common.split_kv import Splitting, mean_lengths, packable_heads, splitting_of
 from attnkit.problem import Problem
 from attnkit.runtime.machine import Machine
@@ -29,6 +31,7 @@ INTERPRETED = Tiles(64, 32, 4, 1)
 
 FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 32, 1, 3)}
 """For decoding, where the loads are all that counts."""
+BF16X6 = {64: Tiles(128, 64, 8, 2), 128: Tiles(64, 32, 4, 2)}
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
 
@@ -45,6 +48,18 @@ def tile_width(size: int) -> int:
     return max(SMALLEST, next_power_of_2(size))
 
 
+def precision_of(problem: Problem) -> str:
+    """Three TF32 products, of the operands' high and low parts, are as good as one in fp32 and far quicker.
+
+    So are six in bf16, and Hopper's wgmma can transpose those, which the backward needs.
+    """
+    if problem.dtype != torch.float32 or problem.machine.kind != "cuda":
+        return "ieee"
+    if problem.options.tf32 or max(problem.dim, problem.v_dim) > 128:
+        return "tf32" if problem.options.tf32 else "ieee"
+    return "bf16x6" if problem.machine.arch == 90 else "tf32x3"
+
+
 def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if not problem.machine.is_gpu:
         return INTERPRETED
@@ -54,6 +69,8 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if kernel == "dbias":  # It streams both sides, and holds three tiles of scores.
         side = min(64, row["dkdv"].owned)
         row = {kernel: Tiles(side, side, 4, row["dkdv"].stages)}
+    elif precision_of(problem) == "bf16x6":
+        row = {kernel: BF16X6[max(tile_width(problem.dim), tile_width(problem.v_dim), 64)]}
     tiles = row[kernel]
     if _term_bytes(problem) or problem.options.dropout_p:
         tiles = tiles._replace(streamed=min(tiles.streamed, 64))
@@ -113,6 +130,8 @@ def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
         owned += tiles.streamed * (2 * tiles.owned * problem.dtype.itemsize * parts + 2 * max(dim, v_dim))
     # Through a table, half of the stages go to loading the table.
     buffers = tiles.stages // 2 + 1 if problem.inputs.block_table else tiles.stages
+    if precision_of(problem) == "bf16x6":  # Its parts take 6 bytes where TF32's take 8.
+        return owned * 3 // 4 + step * (2 * buffers + 3) // 2
     return owned + step * (buffers + 2 * (parts - 1))
 
 
