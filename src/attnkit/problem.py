@@ -20,6 +20,11 @@ E4M3 = torch.float8_e4m3fn
 RUN = 64
 """The keys in each run of a pattern's lists."""
 
+SIDE = 128
+"""Of the blocks of a pattern that keeps parts of blocks."""
+FULL, EMPTY, MIXED = range(3)
+"""Slots of such a pattern's bits: one of all ones, one of all zeros, and the first of those for partial blocks."""
+
 FILL = -1e9
 """The score that stands in for a hidden one under `Options.fill_masked`."""
 
@@ -55,6 +60,10 @@ class Inputs(NamedTuple, Generic[T]):
     column_index: T | None = None  # (..., H, NQ, any)
     block_table: T | None = None  # (B, 1, 1, any). k and v are then (pages, Hk, page, D)
     cache_batch_idx: T | None = None  # (B, 1, 1, 1). k and v then have a batch size of their own
+    tile_slots: T | None = None  # (..., H, NQ, NK) int32: where in `tile_bits` each of the map's blocks is
+    tile_bits: T | None = None  # (slots, 2, SIDE, SIDE / 32) int32: a row for each query, then one for each key
+    range_starts: T | None = None  # (..., H, Sq, R) int32, in place of those two: the spans that each query keeps
+    range_ends: T | None = None
 
 
 class NewKV(NamedTuple, Generic[T]):
@@ -74,6 +83,8 @@ class Sparsity:
     block_k: int
     _tensors: dict[str, torch.Tensor]
     """Fields of `Inputs`."""
+    lengths: tuple[int, int] | None = None
+    """Sq and Sk, for a pattern from a function or from ranges."""
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -137,6 +148,9 @@ class Options(NamedTuple):
     num_splits: int | None = None
     whole_rows: bool = False
     """In a backward: k holds all the keys that the output and the LSE came from."""
+    pattern_queries: int | None = None
+    """The lengths that a pattern with bits or ranges was built for."""
+    pattern_keys: int | None = None
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
@@ -151,10 +165,12 @@ RANGES = frozenset(
 """Each query sees one range of the keys."""
 BLOCKS = frozenset({"block_map", "by_query", "by_key", "block_q", "block_k"})
 LISTS = frozenset({"run_count", "run_offset", "column_count", "column_index", "block_q", "block_k"})
+PARTIAL_TILES = frozenset({"tile_slots", "tile_bits", "range_starts", "range_ends", "pattern_queries", "pattern_keys"})
+"""Beside `BLOCKS`: the pattern keeps only some scores of the blocks that its lists flag as partial."""
 PAGES = frozenset({"block_table", "cache_batch_idx"})
 FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
 DROPOUT = frozenset({"dropout_p", "rng_state"})
-UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
+UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
 """A score that is not hidden is scale * q . k."""
 SHIFTED_SCORES = UNCHANGED_SCORES | {"alibi_slopes", "bias", "float_mask"}
 """...plus something that does not depend on it, so that taking a constant from a row's products changes nothing."""
@@ -306,6 +322,10 @@ def is_additive(inputs: dict[str, Any], options: dict[str, Any]) -> bool:
         or bool(options.get("fill_masked"))
         or (mask is not None and mask.dtype != torch.bool)
     )
+
+
+def bits_shape(slots: int) -> Shape:
+    return slots, 2, SIDE, SIDE // 32
 
 
 def drop_rule(p: float) -> tuple[int, float]:

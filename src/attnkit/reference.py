@@ -89,7 +89,16 @@ def attention(
 
 
 def _visits(pattern: Any, queries: int | None, keys: int) -> Tensor:
-    """How often each query visits each key, (..., H, Sq, Sk): bool for a block map, and a count for lists."""
+    """How often each query visits each key, (..., H, Sq, Sk): a count for lists, and otherwise bool."""
+    if pattern.ranges is not None:
+        starts, ends = (x[..., None] for x in pattern.ranges)
+        j = torch.arange(pattern.lengths[1], device=starts.device)
+        return ((starts <= j) & (j < ends)).any(dim=-2)
+    if pattern.bits is not None:
+        slots, bits = pattern.bits
+        i, j = (torch.arange(length, device=slots.device) for length in pattern.lengths)
+        i = i[:, None]
+        return (bits[slots[..., i // 128, j // 128], 0, i % 128, j % 128 // 32] >> j % 32) & 1 == 1
     if pattern.block_map is not None:
         by_block = pattern.block_map.repeat_interleave(pattern.block_k, dim=-1)[..., :keys]
     else:

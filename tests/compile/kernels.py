@@ -47,6 +47,14 @@ def lists():
     return Pattern.from_lists(*[ints(32), ints(32, 9)] * 2)
 
 
+def ranges():
+    return Pattern.from_ranges(ints(S, 2), ints(S, 2), S)
+
+
+def bits():
+    return Pattern.from_function(lambda b, h, i, j: j <= i, S, S, device="meta")
+
+
 def terms():
     dropout = {"dropout_p": 0.1, "rng_state": empty(2, dtype=torch.int64)}
     scores = {"bias": empty(H, S, S), "alibi_slopes": empty(H), "softcap": 30.0, "sinks": empty(H)}
@@ -68,6 +76,12 @@ CALLS = {
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
     "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
+    "ranges": lambda: (128, torch.bfloat16, {"sparsity": ranges()}),
+    "bits": lambda: (128, torch.bfloat16, {"sparsity": bits()}),
+    "ranges-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": ranges()}),
+    "bits-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": bits()}),
+    "bool-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S, dtype=torch.bool)}),
+    "float-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S)}),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 

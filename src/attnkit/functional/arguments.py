@@ -158,6 +158,8 @@ def _sparsity(value: Any, name: str, tensors: Tensors, settings: Settings) -> No
         raise TypeError(f"sparsity is a {type(value).__name__}; expected an attnkit.sparse.Pattern")
     tensors.update(value._tensors)
     settings.update(block_q=value.block_q, block_k=value.block_k)
+    if value.lengths is not None:
+        settings["pattern_queries"], settings["pattern_keys"] = value.lengths
 
 
 def _precision(value: Any, name: str, tensors: Tensors, settings: Settings) -> None:

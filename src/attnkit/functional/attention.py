@@ -60,7 +60,7 @@ def attention(
         alibi_slopes: (H,) or (B, H): adds -slope * distance.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
         sinks: (H,): one more logit for each head, with no value.
-        sparsity: A `sparse.Pattern`: the keys that each block of queries visits.
+        sparsity: A `sparse.Pattern`: the keys that each query, or each block of queries, visits.
         dropout_p: The chance that a probability is dropped.
         rng_state: An int64 (2,) that replays a dropout mask. By default it is drawn from PyTorch's generator.
         precision: "fp8" rounds q, k and v to e4m3 inside the call.

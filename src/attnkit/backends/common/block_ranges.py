@@ -12,7 +12,7 @@ from attnkit.runtime.view import View
 
 FIRST_HALF, PARTIAL = tl.constexpr(1), tl.constexpr(2)
 """An entry's flags. A full block has FIRST_HALF alone. Where an owner is two of a pattern's blocks, a partial entry is
-kept by just one of them, and FIRST_HALF says which."""
+kept by just one of them, and FIRST_HALF says which. A block with bits or ranges to apply has both flags."""
 
 
 class TileList(NamedTuple):

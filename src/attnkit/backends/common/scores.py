@@ -18,13 +18,13 @@ from attnkit.backends.common.key_bits import has_key_bits
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.sequences import Batch, Sequence
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane
-from attnkit.problem import SHIFTED_SCORES, UNCHANGED_SCORES, Problem
+from attnkit.problem import PARTIAL_TILES, SHIFTED_SCORES, UNCHANGED_SCORES, Problem
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 FILL = tl.constexpr(problems.FILL)
 
-TERMS = SHIFTED_SCORES | {"softcap", "fill_masked"}
+TERMS = SHIFTED_SCORES - PARTIAL_TILES | {"softcap", "fill_masked"}
 """The features that `modify` knows, or leaves to the kernels."""
 FOLDABLE = UNCHANGED_SCORES | {"softcap", "alibi_slopes"}
 """Those that it can apply in the units of q . k."""

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from attnkit.problem import BLOCKS, PAGES, PLAIN, RANGES, Problem
+from attnkit.problem import BLOCKS, PAGES, PARTIAL_TILES, PLAIN, RANGES, Problem
 from attnkit.runtime import internals
 
-FEATURES = PLAIN | RANGES | BLOCKS | PAGES | {"sinks", "bool_mask", "q_descale", "k_descale", "v_descale"}
+DESCALES = frozenset({"q_descale", "k_descale", "v_descale"})
+FEATURES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES | DESCALES | {"sinks", "bool_mask"}
 
 
 def takes(problem: Problem) -> bool:

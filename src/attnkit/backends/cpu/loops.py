@@ -69,6 +69,8 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
     )
     saved = saved._replace(lse=_never_empty(saved.lse))
     fuse = fused.takes(problem) and saved.dlse is None
+    # A 16-bit output's rounding would reach dq through delta, magnified by any offset that the keys share.
+    redo = problem.options.whole_rows and saved.out.itemsize == 2
     with torch.autocast("cpu", enabled=False):
         for part, blocks in walk(problem, inputs, fuse):
             scorer = Scorer(problem, inputs, part)
@@ -76,6 +78,9 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
                 mine: Saved[Tensor] = Saved._make(
                     None if x is None else part.of_queries(x)[..., block.rows, :].to(dtype) for x in saved
                 )
+                if redo:
+                    block = block._replace(tiles=list(block.tiles))
+                    mine = mine._replace(out=_attend(scorer, block, fused.takes(problem)).out)
                 _add_gradients(scorer, block, mine, sums, fuse)
     for x, total in zip(gradients, sums, strict=True):
         if x is not None and total is not None and total is not x:

@@ -1,11 +1,11 @@
-"""How often a pattern's lists name each key."""
+"""Reads a pattern: how often its lists name each key, and which scores its bits or ranges keep."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from attnkit.problem import RUN
+from attnkit.problem import RUN, SIDE
 
 
 def times_listed(lists: Sequence[Tensor | None], start: int, stop: int) -> Tensor:
@@ -20,3 +20,20 @@ def times_listed(lists: Sequence[Tensor | None], start: int, stop: int) -> Tenso
             steps.scatter_add_(-1, first.clamp(start, stop) - start, live)
             steps.scatter_add_(-1, (first + length).clamp(start, stop) - start, -live)
     return steps.cumsum(-1, dtype=torch.int32)[..., :-1]
+
+
+def kept_by_bits(slots: Tensor, bits: Tensor, queries: int, columns: slice) -> Tensor:
+    """A bool (..., queries, columns) for the first queries of a block, given its row of slots, (..., 1, NK)."""
+    first = columns.start // SIDE
+    words = bits[:, 0, :queries][slots[..., 0, first : -(-columns.stop // SIDE)]].transpose(-3, -2)
+    kept = (words[..., None] >> torch.arange(32, dtype=torch.int32, device=bits.device)).bitwise_and_(1).bool()
+    return kept.flatten(-3)[..., columns.start - first * SIDE : columns.stop - first * SIDE]
+
+
+def kept_by_ranges(starts: Tensor, ends: Tensor, columns: slice) -> Tensor:
+    """A bool (..., queries, columns), given those queries' spans, (..., queries, R)."""
+    keys = torch.arange(columns.start, columns.stop, dtype=starts.dtype, device=starts.device)
+    kept = starts.new_zeros((*starts.shape[:-1], len(keys)), dtype=torch.bool)
+    for start, end in zip(starts.split(1, -1), ends.split(1, -1), strict=True):
+        kept |= (keys >= start) & (keys < end)
+    return kept

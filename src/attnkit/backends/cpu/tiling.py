@@ -1,15 +1,15 @@
 """Which tiles of the scores to visit. A tile that the window, the mask or the pattern hides wholly is never listed."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnkit.backends.cpu.parts import Extent, Part, parts, spans
-from attnkit.backends.cpu.patterns import times_listed
-from attnkit.problem import Inputs, Problem
+from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_listed
+from attnkit.problem import MIXED, SIDE, Inputs, Problem
 
 TILE_QUERIES = 256
 TILE_KEYS = 512
@@ -32,7 +32,7 @@ class Block(NamedTuple):
     """Some queries, and the tiles that hold every key they see."""
 
     rows: slice
-    tiles: Iterator[Tile]
+    tiles: Iterable[Tile]
 
 
 class Band(Tile):
@@ -42,8 +42,10 @@ class Band(Tile):
 def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
     """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
     options = problem.options
-    if problem.sparse:  # Heads differ in what they keep, so few are taken together.
-        height, heads = options.block_q, 1
+    if problem.sparse:  # Where heads differ in what they keep, few are taken together.
+        is_shared = inputs.block_map is not None and inputs.block_map.shape[-3] == 1
+        height = options.block_q
+        heads = min(problem.heads, TILE_SCORES // (height * TILE_KEYS)) if is_shared else 1
     elif wide and inputs.mask is None and options.left is None and options.right is None:
         height = heads = sys.maxsize
     else:
@@ -94,10 +96,23 @@ def _listed(problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, tile
         if len(found):
             first, stop = int(found[0]), int(found[-1]) + 1
             columns = slice(columns.start + first, columns.start + stop)
-            absent = counts[..., columns] == 0
+            absent = _absent(inputs, part, own, rows, columns, counts)
             hidden = absent if hidden is None else absent | hidden[..., first:stop]
             repeats = counts[..., columns] if inputs.block_map is None else None
             yield Tile(rows, columns, hidden if hidden.any() else None, repeats)
+
+
+def _absent(inputs: Inputs[Tensor], part: Part, block: slice, rows: slice, columns: slice, counts: Tensor) -> Tensor:
+    """The scores of a tile that the pattern drops. `block` is the one that holds `rows`."""
+    if inputs.range_starts is not None and inputs.range_ends is not None:
+        return ~kept_by_ranges(
+            part.of_scores(inputs.range_starts, rows), part.of_scores(inputs.range_ends, rows), columns
+        )
+    if inputs.tile_slots is not None and inputs.tile_bits is not None:
+        slots = part.of_scores(inputs.tile_slots, block)
+        if (slots[..., columns.start // SIDE : -(-columns.stop // SIDE)] >= MIXED).any():
+            return ~kept_by_bits(slots, inputs.tile_bits, rows.stop - rows.start, columns)
+    return counts[..., columns] == 0
 
 
 def _window_tiles(problem: Problem, extent: Extent, rows: slice, wide: bool) -> Iterator[Tile]:

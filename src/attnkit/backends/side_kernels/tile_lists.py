@@ -1,4 +1,4 @@
-"""Makes the lists that the kernels walk, from a key-padding mask or from a block map."""
+"""Makes the lists that the kernels walk, from a key-padding mask, a block map, or a pattern's slots."""
 
 import math
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import FIRST_HALF, PARTIAL, TileList, tile_list
+from attnkit.backends.common.partial_tiles import EMPTY, FULL
 from attnkit.backends.common.strided import Strided, by_row, plane
 from attnkit.problem import Problem
 from attnkit.runtime.launch import launch
@@ -20,9 +21,14 @@ def list_padding(plan: Plan, problem: Problem, block: int) -> TileList | None:
     mask = problem.inputs.mask
     if mask is None or mask.step(-2) or not mask.step(-1) or problem.options.fill_masked or problem.sparse:
         return None
+    return tile_list(problem, _list(plan, without_repeats(mask), 1, block, padding=True), 0, block, of_mask=True)
+
+
+def without_repeats(mask: View) -> View:
+    """With size 1 on each axis that was expanded."""
     for axis in range(len(mask.shape) - 1):
         mask = mask if mask.step(axis) else mask.narrow(axis, 0, 1)
-    return tile_list(problem, _list(plan, mask, 1, block, padding=True), 0, block, of_mask=True)
+    return mask
 
 
 def list_keys(plan: Plan, problem: Problem, block: int) -> TileList | None:
@@ -39,7 +45,7 @@ def list_queries(problem: Problem) -> TileList | None:
 
 
 def list_blocks(plan: Plan, block_map: View, rows: int = 1, columns: int = 1) -> View:
-    """The map's rows, with each rectangle of rows x columns taken as one block."""
+    """The map's rows, with each rectangle of rows x columns taken as one block. Slots, in int32, go one by one."""
     return _list(plan, block_map, rows, columns, padding=False)
 
 
@@ -78,11 +84,13 @@ def _make_list(
             value = tl.load(origin + part * kept.row + column * kept.column, mask=inside, other=0)
             if value.dtype.is_floating():
                 seen, changed = value != float("-inf"), value != 0
+            elif value.dtype == tl.int32:
+                seen, changed = value != EMPTY, value != FULL
             else:
                 seen, changed = value != 0, value == 0
             flags |= tl.max((seen & inside).to(tl.int32), 1) << part
         alive = (flags != 0).to(tl.int32)
-        if PADDING:
+        if PADDING or value.dtype == tl.int32:
             flags |= tl.max(changed.to(tl.int32), 1) * PARTIAL
         elif ROWS == 2:
             flags = flags & FIRST_HALF | tl.where(flags == 3, 0, PARTIAL)

@@ -11,7 +11,7 @@ from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles
-from attnkit.problem import Problem
+from attnkit.problem import PARTIAL_TILES, Problem
 from attnkit.runtime.machine import Machine
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
     "unavailable",
 ]
 
-FEATURES = TERMS
+FEATURES = TERMS | PARTIAL_TILES
 
 
 def unavailable(machine: Machine) -> str | None:

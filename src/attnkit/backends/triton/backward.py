@@ -16,6 +16,7 @@ from attnkit.backends.common.block_ranges import TileList, key_walk, query_walk,
 from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.dropout import dropped, keep_scale
 from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Positions, across, down
 from attnkit.backends.common.schedule import Schedule, key_work, plane_by_plane, query_work, schedule_of
 from attnkit.backends.common.scores import (
@@ -30,6 +31,7 @@ from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_ori
 from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
+from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, prepare_rows, stats_origin
 from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
@@ -38,6 +40,7 @@ from attnkit.backends.triton.loop_parts import (
     CLEAR,
     WHOLE,
     Sparse,
+    kept_if_partial,
     key_axis,
     list_verdict,
     lists_of,
@@ -73,6 +76,7 @@ class Sums(NamedTuple):
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
+    problem = with_mask_tiles(plan, problem)
     by_query, by_key = choose_tiles(problem, "dq"), choose_tiles(problem, "dkdv")
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
@@ -93,7 +97,7 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
-    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem))
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
     arguments = (
         *shared,
         *keys,
@@ -116,7 +120,7 @@ def _key_gradients(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradie
     splits = head_splits(problem, tiles.owned)
     schedule = schedule_of(problem, problem.kv_heads * splits, problem.keys, tiles.owned, at_once=2)
     schedule = longest_first(plan, problem, schedule, problem.inputs.by_key, tiles.owned, problem.options.block_k, True)
-    lists = (list_padding(plan, problem, tiles.owned), list_queries(problem))
+    lists = (list_padding(plan, problem, tiles.owned), list_queries(problem), partial_tiles_of(problem))
     with key_gradient_parts(plan, gradients, splits) as parts:
         arguments = (*shared, *lists, schedule, config_of(problem, tiles.streamed, tiles.owned))
         results = (tiled(problem, view) for view in parts)
@@ -131,6 +135,7 @@ def portable_dq(
     terms: Terms,
     listed: TileList,
     sparse: Sparse,
+    partial: PartialTiles,
     schedule: Schedule,
     config: Config,
     centring: Centring,
@@ -142,8 +147,9 @@ def portable_dq(
         work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, config.QUERIES)
         sequence, row = open_sequence(batch, work.sequence), work.tile * config.QUERIES
         if row < sequence.queries:
+            head = work.head
             _query_tile(
-                x, stats, batch, terms, listed, sparse, config, centring, result, sums, sequence, work.head, row
+                x, stats, batch, terms, listed, sparse, partial, config, centring, result, sums, sequence, head, row
             )
 
 
@@ -155,6 +161,7 @@ def _query_tile(
     terms: Terms,
     listed: TileList,
     sparse: Sparse,
+    partial: PartialTiles,
     config: Config,
     centring: Centring,
     result: Strided,
@@ -175,13 +182,14 @@ def _query_tile(
     excess = tl.zeros([config.QUERIES, 1], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
-            key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
             positions = Positions(down(row, tl.arange(0, config.QUERIES)), key_axis(key, offsets, PART))
             k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
             dp = tl.dot(dout, v.T, input_precision=config.PRECISION)
             s, chain = scores_of(products, batch, terms, own, positions, PART != CLEAR)
+            s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
             ds = score_gradient(p, dp, delta, terms, keep)
             ds = modify_backward(ds, terms, chain).to(q.dtype)
@@ -220,6 +228,7 @@ def portable_dkdv(
     terms: Terms,
     alive: TileList,
     listed: TileList,
+    partial: PartialTiles,
     schedule: Schedule,
     config: Config,
     dk_result: Strided,
@@ -244,7 +253,7 @@ def portable_dkdv(
         walk = query_walk(alive, listed, sequence, head, key, config.KEYS, config.QUERIES)
         for EDGE in tl.static_range(CLEAR, WHOLE):
             for index in range(walk_length(walk, EDGE)):
-                tile = tile_of(listed, sequence, head, key, walk_step(walk, index, EDGE), config.QUERIES)[0]
+                tile, flags = tile_of(listed, sequence, head, key, walk_step(walk, index, EDGE), config.QUERIES)
                 row = tile * config.QUERIES
                 positions = Positions(across(row, tl.arange(0, config.QUERIES)), down(key, tl.arange(0, config.KEYS)))
                 q = load_tile(x.q, queries, row, 0, sequence.queries, config.QUERIES, config.D, EDGE)
@@ -253,6 +262,7 @@ def portable_dkdv(
                 products = tl.dot(k, q.T, input_precision=config.PRECISION)
                 dp = tl.dot(v, dout.T, input_precision=config.PRECISION)
                 s, chain = scores_of(products, batch, terms, own, positions, EDGE)
+                s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
                 p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype), dout, dv, input_precision=config.PRECISION)
                 ds = modify_backward(score_gradient(p, dp, delta, terms, keep), terms, chain)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from attnkit.backends.common.block_ranges import key_walk
 from attnkit.backends.common.key_bits import key_bits
+from attnkit.backends.common.partial_tiles import PartialTiles, only_kept, partial_tiles_of
 from attnkit.backends.common.positions import Positions, across, down
 from attnkit.backends.common.scores import (
     Terms,
@@ -78,7 +79,8 @@ def bias_gradient(plan: Plan, problem: Problem, dout: View, stats: RowStats, dbi
     parts = dbias if splits == 1 else plan.empty((splits, *dbias.shape), torch.float32)
     result = Result(parts, splits, *(size if size > 1 else None for size in (rows, columns)))
     shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem), sparse_of(problem))
-    arguments = (*shared, owners, sharers, result, problem.score_shape[-2:], config_of(problem, queries, keys))
+    config = config_of(problem, queries, keys)
+    arguments = (*shared, partial_tiles_of(problem), owners, sharers, result, problem.score_shape[-2:], config)
     launch(plan, portable_dbias, programs * splits, *arguments, **launch_options(tiles))
     if splits > 1:
         plan.call(lambda whole, parts: whole.copy_(parts.sum(0)), dbias, parts)
@@ -102,6 +104,7 @@ def portable_dbias(
     batch: Batch,
     terms: Terms,
     sparse: Sparse,
+    partial: PartialTiles,
     owners: Planes,
     sharers: Planes,
     result: Result,
@@ -132,7 +135,7 @@ def portable_dbias(
             for sharer in range(index // owners.total, count, result.splits):
                 sharer_plane = own_plane + unravel(sharer, sharers.sizes, sharers.strides)
                 total += _score_gradient(
-                    x, stats, batch, terms, sparse, sharer_plane, row, key, positions, bias, config, ALIKE
+                    x, stats, batch, terms, sparse, partial, sharer_plane, row, key, positions, bias, config, ALIKE
                 )
 
     at = index.to(tl.int64)
@@ -169,6 +172,7 @@ def _score_gradient(
     batch: Batch,
     terms: Terms,
     sparse: Sparse,
+    partial: PartialTiles,
     sharer_plane: tl.tensor,
     row: tl.tensor,
     key: tl.tensor,
@@ -201,6 +205,9 @@ def _score_gradient(
     )  # A filled score's p is zeroed below.
     if not ALIKE:
         s = only_visible(s, batch, sequence, positions, end)
+    if partial.rows is not None:
+        key = tl.cast(key, tl.int32)  # The interpreter counts loops in Python ints.
+        s = only_kept(s, partial, sequence, head, positions, row, key, True)
     p = repeated(
         through_mask(recompute_p(s, shift, rest, terms), terms, chain), sparse, sequence, head, row, positions.key.at
     )

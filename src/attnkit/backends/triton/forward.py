@@ -7,6 +7,7 @@ from attnkit.backends.common.block_ranges import TileList, key_walk
 from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.pages import Pages, page_verdict, pages_of, without_padding
+from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
@@ -15,6 +16,7 @@ from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax
 from attnkit.backends.common.split_kv import Split, is_decode, open_split, split_of, splits_in_use, store_part
 from attnkit.backends.common.strided import load_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
+from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.merge_splits import merge_splits
 from attnkit.backends.side_kernels.quantise import rounded
 from attnkit.backends.side_kernels.tile_lists import list_keys
@@ -22,6 +24,7 @@ from attnkit.backends.triton.loop_parts import (
     CLEAR,
     WHOLE,
     Sparse,
+    kept_if_partial,
     key_axis,
     list_verdict,
     lists_of,
@@ -47,7 +50,7 @@ from attnkit.runtime.view import View
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    problem = rounded(plan, problem)
+    problem = with_mask_tiles(plan, rounded(plan, problem))
     results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
     if is_decode(problem):
         tiles, splitting = decode_tiles(problem)
@@ -65,7 +68,7 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
         config, programs, at_once = config_of(problem, tiles.owned, tiles.streamed), schedule.total, None
-    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), pages_of(problem))
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
     launch(plan, portable_forward, programs, *arguments, at_once=at_once, **launch_options(tiles))
     if split and split.count > 1:
@@ -80,6 +83,7 @@ def portable_forward(
     terms: Terms,
     listed: TileList,
     sparse: Sparse,
+    partial: PartialTiles,
     pages: Pages,
     schedule: Schedule,
     split: Split,
@@ -116,11 +120,12 @@ def portable_forward(
     row_sum = tl.zeros([config.QUERIES], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
-            key, offsets = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
             positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
             s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
+            s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)

@@ -1,4 +1,4 @@
-"""The portable kernels take a walk in parts, each with a loop of its own, so that no loop holds a branch."""
+"""The portable kernels take a walk in parts, each with a loop of its own, so that no loop tests for an edge."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from attnkit import problem as problems
-from attnkit.backends.common.block_ranges import TileList, Walk, list_row, tile_of
+from attnkit.backends.common.block_ranges import PARTIAL, TileList, Walk, list_row, tile_of
 from attnkit.backends.common.faults import LIST, verdict
-from attnkit.backends.common.positions import Axis, across, unsplit
+from attnkit.backends.common.partial_tiles import PartialTiles, only_kept
+from attnkit.backends.common.positions import Axis, Positions, across, unsplit
 from attnkit.backends.common.sequences import Batch, Sequence, clamp
 from attnkit.backends.common.strided import Strided, by_row
 from attnkit.problem import Problem
@@ -154,7 +155,8 @@ def part_keys(
     PART: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple:
-    """A step's keys, as a position and the offsets from it."""
+    """A step's keys, as a position and the offsets from it, and its flags."""
+    flags = 0
     index, offsets = tl.cast(index, tl.int32), tl.arange(0, KEYS)  # The interpreter counts loops in Python ints.
     if PART == RUNS:
         entry = _open(sparse.runs, sparse, sequence, head, row)[1] + index // (RUN // KEYS) * sparse.runs.entries.column
@@ -165,8 +167,27 @@ def part_keys(
         found = tl.load(entries + at * sparse.columns.entries.column, mask=at < count, other=-1)
         first, offsets = 0, _position(found, sequence)
     else:
-        first = tile_of(listed, sequence, head, row, walk_step(walk, index, PART), KEYS)[0] * KEYS
-    return first, offsets
+        tile, flags = tile_of(listed, sequence, head, row, walk_step(walk, index, PART), KEYS)
+        first = tile * KEYS
+    return first, offsets, flags
+
+
+@triton.jit
+def kept_if_partial(
+    s: tl.tensor,
+    flags: tl.tensor,
+    partial: PartialTiles,
+    sequence: Sequence,
+    head: tl.tensor,
+    positions: Positions,
+    row: tl.tensor,
+    key: tl.tensor,
+) -> tl.tensor:
+    """The branch spares full tiles. It also hides the loop over ranges, around which Triton would not pipeline."""
+    if partial.rows is not None:
+        if flags & PARTIAL != 0:
+            s = only_kept(s, partial, sequence, head, positions, row, key, True)
+    return s
 
 
 @triton.jit

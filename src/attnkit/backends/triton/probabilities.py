@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.partial_tiles import PartialTiles, only_kept, partial_tiles_of
 from attnkit.backends.common.positions import Positions, across, down
 from attnkit.backends.common.scores import LOG2E, Terms, open_head, scores_of, survivors, terms_of
 from attnkit.backends.common.sequences import Batch, batch_of, key_origin, open_sequence, query_origin
@@ -37,7 +38,7 @@ def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: V
     programs = problem.batch * problem.heads * cdiv(rows, tiles.owned) * cdiv(columns, tiles.streamed)
     lse, lse_rest = (by_row(view, problem.batch_shape) for view in (outputs.lse, outputs.lse_rest))
     arguments = (operands_of(problem), lse, lse_rest, batch_of(problem), terms_of(problem), sparse_of(problem))
-    rest = (probs, rows, columns, config_of(problem, tiles.owned, tiles.streamed))
+    rest = (partial_tiles_of(problem), probs, rows, columns, config_of(problem, tiles.owned, tiles.streamed))
     launch(plan, portable_probabilities, programs, *arguments, *rest, num_warps=tiles.warps)
 
 
@@ -49,6 +50,7 @@ def portable_probabilities(
     batch: Batch,
     terms: Terms,
     sparse: Sparse,
+    partial: PartialTiles,
     probs: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -69,6 +71,8 @@ def portable_probabilities(
     products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
     own = open_head(terms, sequence, head)
     s = scores_of(products, batch, terms, own, positions, True)[0]
+    if partial.rows is not None:
+        s = only_kept(s, partial, sequence, head, positions, row, key, True)
     own_lse = tl.load(query_origin(lse, sequence, head) + positions.query.at * lse.row, mask=live, other=0.0)
     if terms.shifts is not None:
         own_lse -= row_shift(terms, sequence, head, positions.query.at)

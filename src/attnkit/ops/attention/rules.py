@@ -25,10 +25,13 @@ LIKE_SCORES = (
     "run_offset",
     "column_count",
     "column_index",
+    "tile_slots",
+    "range_starts",
+    "range_ends",
 )
 BY_HEAD = ("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale")
 BY_SEQUENCE = ("q_offset", "key_start", "key_end")
-SHARED = ("rng_state", "rotary_cos", "rotary_sin")
+SHARED = ("rng_state", "rotary_cos", "rotary_sin", "tile_bits")
 INDICES = ("cu_seqlens_q", "cu_seqlens_k", "block_table", "cache_batch_idx")
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from attnkit.ops.checks import FLOATS, INDICES, MAX_LENGTH, broadcast, expect, same_device
-from attnkit.problem import BLOCKS, E4M3, LISTS, Inputs, NewKV, Options, Problem, Saved, by_head
+from attnkit.problem import BLOCKS, E4M3, LISTS, PARTIAL_TILES, Inputs, NewKV, Options, Problem, Saved, by_head
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import Settings
-from attnkit.runtime.view import Shape, View
+from attnkit.runtime.view import Shape, View, row_major
 
 MAX_HEAD_SIZE = 512
 
-PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS]
+PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS | PARTIAL_TILES]
 CALLERS_NAMES = {
     **dict.fromkeys(PATTERN, "sparsity"),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), "descale"),
@@ -213,6 +213,14 @@ def _pattern(problem: Problem, given: Inputs[View]) -> dict[str, View]:
     if not problem.sparse:
         return {}
     *leading, queries, keys = problem.score_shape
+    built = problem.options.pattern_queries, problem.options.pattern_keys
+    if built[0] is not None and built != (queries, keys):
+        raise ValueError(
+            f"sparsity was built for {built[0]} queries and {built[1]} keys; expected this call's {queries} and {keys}"
+            + " (max_seqlen_q and max_seqlen_k)" * problem.packed
+        )
+    if (bits := given.tile_bits) and (bits.strides != row_major(bits.shape) or not bits.aligned):
+        raise ValueError(f"sparsity's bits have strides {bits.strides}; expected them contiguous, as they were built")
     block_q, block_k = problem.options.block_q, problem.options.block_k
     model = given.block_map or given.run_count
     assert model is not None
@@ -225,4 +233,5 @@ def _pattern(problem: Problem, given: Inputs[View]) -> dict[str, View]:
             f"sparsity has shape {model.shape[:shown]}; expected {(*leading, *blocks)[:shown]}, "
             f"for scores of shape {problem.score_shape} in blocks of {block_q} x {block_k}"
         )
-    return {name: view.widen(len(leading) + 2) for name in PATTERN if (view := getattr(given, name))}
+    views = {name: view for name in PATTERN if name != "tile_bits" and (view := getattr(given, name))}
+    return {name: view.widen(len(leading) + 2) for name, view in views.items()}

@@ -1,0 +1,39 @@
+"""The kernels that sort a pattern's blocks into empty, full and partial."""
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.partial_tiles import EMPTY, FULL, MIXED, SIDE, span_bits
+
+CHUNK = tl.constexpr(16)
+"""Words, each with a bit for 32 blocks of keys."""
+
+
+@triton.jit
+def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
+
+
+@triton.jit
+def sort_ranges(
+    starts: tl.tensor, ends: tl.tensor, kinds: tl.tensor, queries: tl.tensor, keys: tl.tensor, spans: tl.tensor
+) -> None:
+    """A program takes a block of queries. Each query has a bit for every block of keys, so 32 are settled at once."""
+    owner, down, across = tl.program_id(0).to(tl.int64), tl.cdiv(queries, SIDE), tl.cdiv(keys, SIDE)
+    rows = tl.minimum(owner % down * SIDE + tl.arange(0, SIDE), queries - 1)
+    origins = (owner // down * queries + rows)[:, None] * spans
+    for first in range(0, across, 32 * CHUNK):
+        words = first + 32 * tl.arange(0, CHUNK)
+        touched, covered = tl.zeros([SIDE, CHUNK], tl.int32), tl.zeros([SIDE, CHUNK], tl.int32)
+        for span in range(spans):
+            start, end = tl.load(starts + origins + span), tl.load(ends + origins + span)
+            end = tl.where(start < end, end, 0)
+            touched |= span_bits(start // SIDE - words[None, :], tl.cdiv(end, SIDE) - words[None, :])
+            stop = tl.where(end == keys, across, end // SIDE)
+            covered |= span_bits(tl.cdiv(start, SIDE) - words[None, :], stop - words[None, :])
+        bit = tl.arange(0, 32)[None, :]
+        is_live = (tl.reduce(touched, 0, _either)[:, None] >> bit) & 1 != 0
+        has_gap = (tl.reduce(~covered, 0, _either)[:, None] >> bit) & 1 != 0
+        blocks = words[:, None] + bit
+        kind = tl.where(has_gap, tl.where(is_live, MIXED, EMPTY), FULL)
+        tl.store(kinds + owner * across + blocks, kind, mask=blocks < across)
