@@ -49,6 +49,10 @@ def blocks(b, n):
     return dense(128, sparsity=pattern)(b, n)
 
 
+def ranges(b, n):
+    return dense(sparsity=Pattern.from_ranges(ints(b, 1, n, b), ints(b, 1, n, b), n))(b, n)
+
+
 KINDS = {
     "causal": dense(causal=True),
     "window": dense(128, window=(200, 0), deterministic=True),
@@ -60,6 +64,8 @@ KINDS = {
     "padded": lambda b, n: dense(mask=empty(b, 1, 1, n, dtype=torch.bool))(b, n),
     "bias": lambda b, n: dense(bias=empty(8, n, n))(b, n),
     "blocks": blocks,
+    "ranges": ranges,
+    "mask": lambda b, n: dense(mask=empty(b, 1, 16 * n, 16 * n, dtype=torch.bool))(b, 16 * n),
     "decoding": decoding,
     "softmax": lambda b, n: [(softmax.forward, {"x": empty(b, 8, n, n), "bias": empty(8, n, n)}, {"p": 0.0})],
 }
