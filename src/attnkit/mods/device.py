@@ -1,0 +1,123 @@
+"""The operations that an emitted function needs and Triton lacks. None makes a tensor from nothing, so Gluon can call them."""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def low_float(word: tl.tensor) -> tl.tensor:
+    return tl.cast(word, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def offset_of(indices: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """A negative index counts from the end, and one out of range stands for the last.
+
+    Without a sign, a negative index is larger than its sum with the size, and any other is smaller.
+    """
+    offset = 0
+    for axis in tl.static_range(len(indices)):
+        index, size = indices[axis], sizes[axis]
+        if index.dtype == tl.int64:
+            index = tl.minimum(index.to(tl.uint64), (index + size).to(tl.uint64))
+            index = tl.minimum(index, tl.cast(size - 1, tl.uint64)).to(tl.int32)
+        else:
+            index = tl.minimum(index.to(tl.uint32), index.to(tl.uint32) + tl.cast(size, tl.uint32))
+            index = tl.minimum(index, tl.cast(size - 1, tl.uint32)).to(tl.int32)
+        offset += index * strides[axis]
+    return offset
+
+
+@triton.jit
+def quotient(x: tl.tensor, word: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    """An int32 x // n, from the second of n's words. For x < 0 that is ~(~x // n)."""
+    sign = x >> 31 if SIGNED else 0
+    high = tl.umulhi((x ^ sign).to(tl.uint32) << 1, tl.cast(word, tl.uint32))
+    return (high >> tl.cast(word >> 32, tl.uint32)).to(tl.int32) ^ sign
+
+
+@triton.jit
+def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Triton's own rounds towards 0."""
+    if x.dtype.is_floating():
+        q = tl.floor(tl.div_rn(x, y))
+        rest = tl.fma(-q, y, x)
+    else:
+        y = tl.where(y == 0, 1, y)
+        q = x // y
+        rest = x - q * y
+    return tl.where(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), q - 1, q)
+
+
+@triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x - floor_divide(x, y) * tl.where(y == 0, 1, y)
+
+
+@triton.jit
+def bitwise_left_shift(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where((y >= 0) & (y < 64), x << (y & 63), 0)
+
+
+@triton.jit
+def bitwise_right_shift(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    LAST: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    return x >> tl.where((y >= 0) & (y < LAST), y, LAST)
+
+
+@triton.jit
+def pow(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    is_odd = y.to(tl.int64) & 1 != 0
+    if x.dtype.is_floating():
+        size = tl.exp2(y * tl.log2(tl.abs(x)))
+        signed = tl.where(y == tl.floor(y), tl.where(is_odd, -size, size), float("nan"))
+        power = tl.where((y == 0) | (x == 1), 1.0, tl.where(x < 0, signed, size))
+    else:
+        power, square = tl.where(is_odd, x, 1), x * x
+        for bit in tl.static_range(1, 6):  # Any higher power of 2 overflows.
+            power, square = tl.where((y >> bit) & 1 != 0, power * square, power), square * square
+        power = tl.where(((y < 0) & (tl.abs(x) != 1)) | ((y != 0) & (x == 0)), 0, power)
+    return power
+
+
+@triton.jit
+def round(x: tl.tensor) -> tl.tensor:
+    """To even."""
+    below = tl.floor(x)
+    is_odd = tl.floor(below * 0.5) * 2 != below
+    return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    series = x * (1 + x * (-1 / 2 + x * (1 / 3 + x * (-1 / 4 + x * (1 / 5 - x * (1 / 6))))))
+    return tl.where(tl.abs(x) < 0.0625, series, tl.log(1 + x))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
+    return tl.where(tl.abs(x) < 0.125, series, tl.exp(x) - 1)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+    if QUICK:
+        # One instruction, and as accurate as fp16.
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        # The closed form cancels near zero, where the series is exact to fp32.
+        x2 = x * x
+        series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835 - x2 * (1382 / 155925)))))
+        y = tl.where(x2 < 0.125, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1))
+        y = tl.where(x == x, y, x)
+    return y
