@@ -16,11 +16,6 @@ class Derived(NamedTuple):
     slopes: tuple[tuple[int, int], ...]
     """Each load of a float on which the result depends smoothly, and the result's derivative by it."""
 
-    @property
-    def is_shift(self) -> bool:
-        """Whether the gain is the constant 1."""
-        return self.nodes[self.gain] == Node("const", "f", (), 1.0)
-
 
 @functools.lru_cache(1024)
 def derive(text: str) -> Derived:
@@ -38,8 +33,25 @@ def derive(text: str) -> Derived:
                 if is_variable[operand]:
                     slopes[operand] = graph.op("add", slopes[operand], share) if operand in slopes else share
     loads = tuple((at, slopes[at]) for at, x in enumerate(function.nodes) if x.op == "load" and at in slopes)
-    gain = slopes[SCORE] if SCORE in slopes else graph.const(0)
+    gain = graph.const(1) if is_shift(text) else slopes.get(SCORE, graph.const(0))
     return Derived(tuple(graph.nodes), function.result, gain, loads)
+
+
+@functools.lru_cache(1024)
+def is_shift(text: str) -> bool:
+    """Whether the result is the score plus something that does not depend on it, which may be -inf. The gain is then 1."""
+    nodes, result = parse(text)[:2]
+    is_free = [SCORE not in inputs for inputs in inputs_of(nodes)]
+    shifts = {SCORE}
+    for at, (op, _, x, value) in enumerate(nodes):
+        if (
+            (op == "const" and value == -math.inf)
+            or (op in ("add", "sub") and x[0] in shifts and is_free[x[1]])
+            or (op == "add" and x[1] in shifts and is_free[x[0]])
+            or (op == "where" and is_free[x[0]] and shifts >= {*x[1:]})
+        ):
+            shifts.add(at)
+    return result in shifts
 
 
 @functools.lru_cache(1024)

@@ -10,7 +10,7 @@ LOG2E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def low_float(word: tl.tensor) -> tl.tensor:
-    return tl.cast(word, tl.int32).to(tl.float32, bitcast=True)
+    return word.to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -33,16 +33,36 @@ def offset_of(indices: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tenso
 
 
 @triton.jit
+def gather(pointers: tl.tensor) -> tl.tensor:
+    """`tl.load`, for NVIDIA. The compiler may merge equal ones and take them out of loops, and leaves the elements in the
+    registers of the threads that need them. Triton's own would bring a tile through shared memory, in several stages.
+    """
+    TYPE: tl.constexpr = pointers.dtype.element_ty
+    BITS: tl.constexpr = TYPE.primitive_bitwidth
+    addresses = [pointers.to(tl.int64)]
+    if BITS == 8:
+        x = tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", addresses, tl.int32, True, 1)
+    elif BITS == 16:
+        x = tl.inline_asm_elementwise("ld.global.b16 $0, [$1];", "=h,l", addresses, tl.int16, True, 1)
+    elif BITS == 32:
+        x = tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", addresses, tl.int32, True, 1)
+    else:
+        x = tl.inline_asm_elementwise("ld.global.b64 $0, [$1];", "=l,l", addresses, tl.int64, True, 1)
+    return x if BITS == 8 else x.to(TYPE, bitcast=True)
+
+
+@triton.jit
 def quotient(x: tl.tensor, word: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     """An int32 x // n, from the second of n's words. For x < 0 that is ~(~x // n)."""
     sign = x >> 31 if SIGNED else 0
-    high = tl.umulhi((x ^ sign).to(tl.uint32) << 1, tl.cast(word, tl.uint32))
-    return (high >> tl.cast(word >> 32, tl.uint32)).to(tl.int32) ^ sign
+    high = tl.umulhi((x ^ sign).to(tl.uint32) << 1, (word >> 32).to(tl.uint32))
+    return (high >> word.to(tl.uint32)).to(tl.int32) ^ sign
 
 
 @triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Triton's own rounds towards 0."""
+    x, y = tl.broadcast(x, y)
     if x.dtype.is_floating():
         q = tl.floor(tl.div_rn(x, y))
         rest = tl.fma(-q, y, x)
@@ -71,6 +91,7 @@ def bitwise_right_shift(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pow(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    x, y = tl.broadcast(x, y)
     is_odd = y.to(tl.int64) & 1 != 0
     if x.dtype.is_floating():
         size = tl.exp2(y * tl.log2(tl.abs(x)))

@@ -47,19 +47,28 @@ class Mod(NamedTuple):
     """See words.py. Those that it does not read are None."""
 
 
+class Dialect(NamedTuple):
+    is_nvidia: bool = False
+    quick_tanh: bool = False
+    """A tanh of the score may be as coarse as fp16."""
+
+
+PORTABLE = Dialect()
+
+
 def mod_of(
-    text: str, tensors: Sequence[View], words: View, quick_tanh: bool = False, slopes: tuple[int, ...] = ()
+    text: str, tensors: Sequence[View], words: View, dialect: Dialect = PORTABLE, slopes: tuple[int, ...] = ()
 ) -> Mod:
     """A mask rule's FUNCTION returns its result. A score function's returns (result, gain, loads).
 
     `loads` holds (indices, the result's derivative by that element), for each load from the tensors listed in `slopes`.
     """
-    function, used = _emitted(text, tuple(x.dtype for x in tensors), quick_tanh, slopes)
+    function, used = _emitted(text, tuple(x.dtype for x in tensors), dialect, slopes)
     passed = tuple(HostWord(words.slot, at) if at in used else None for at in range(max(used, default=-1) + 1))
-    return Mod(tl.constexpr(function), tuple(map(_captured, tensors)), passed)
+    return Mod(tl.constexpr(function), tuple(map(captured_of, tensors)), passed)
 
 
-def _captured(view: View) -> Captured:
+def captured_of(view: View) -> Captured:
     is_small = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)) < 2**31
     strides: list[Any] = [x if is_small else Long(x) for x in view.strides]
     if strides and view.strides[-1] == 1:
@@ -70,9 +79,9 @@ def _captured(view: View) -> Captured:
 
 @functools.cache
 def _emitted(
-    text: str, dtypes: tuple[torch.dtype, ...], quick_tanh: bool, slopes: tuple[int, ...]
+    text: str, dtypes: tuple[torch.dtype, ...], dialect: Dialect, slopes: tuple[int, ...]
 ) -> tuple[Any, set[int]]:
-    body, used = source_of(text, dtypes, quick_tanh, slopes)
+    body, used = source_of(text, dtypes, dialect, slopes)
     name = f"mod_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton tells constant functions apart by name.
     source, path = f"def {name}(mod, score, batch, head, query, key):\n{body}", f"<attnkit {name}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Where Triton looks for it.
@@ -83,17 +92,17 @@ def _emitted(
 
 
 def source_of(
-    text: str, dtypes: Sequence[torch.dtype], quick_tanh: bool = False, slopes: tuple[int, ...] = ()
+    text: str, dtypes: Sequence[torch.dtype], dialect: Dialect = PORTABLE, slopes: tuple[int, ...] = ()
 ) -> tuple[str, set[int]]:
     """The function's body, and the words that it reads."""
     function = parse(text)
     if function.nodes[function.result].kind == "b":
-        writer = _Writer(function.nodes, [function.result], function.floats, dtypes, quick_tanh)
+        writer = _Writer(function.nodes, [function.result], function.floats, dtypes, dialect)
         return writer.body(f"v{function.result}"), writer.words
     derived = derive(text)
     loads = [(derived.nodes[at].operands, slope) for at, slope in derived.slopes if derived.nodes[at].value in slopes]
     results = [derived.result, derived.gain, *(x for indices, slope in loads for x in (*indices, slope))]
-    writer = _Writer(derived.nodes, results, function.floats, dtypes, quick_tanh)
+    writer = _Writer(derived.nodes, results, function.floats, dtypes, dialect)
     listed = "".join(f"({_tuple(indices)}, v{slope}), " for indices, slope in loads)
     return writer.body(f"tl.broadcast(v{derived.result}, score)[0], v{derived.gain}, ({listed})"), writer.words
 
@@ -110,9 +119,9 @@ class _Writer:
     """
 
     def __init__(
-        self, nodes: Sequence[Node], results: list[int], floats: int, dtypes: Sequence[torch.dtype], quick_tanh: bool
+        self, nodes: Sequence[Node], results: list[int], floats: int, dtypes: Sequence[torch.dtype], dialect: Dialect
     ) -> None:
-        self.nodes, self.floats, self.dtypes, self.quick_tanh = nodes, floats, dtypes, quick_tanh
+        self.nodes, self.floats, self.dtypes, self.dialect = nodes, floats, dtypes, dialect
         self.varies = inputs_of(nodes)
         self.lines: list[str] = []
         self.words: set[int] = set()
@@ -139,8 +148,8 @@ class _Writer:
         return {"b": "tl.int1", "f": "tl.float32"}.get(self.nodes[at].kind, f"tl.int{64 if self._is_long(at) else 32}")
 
     def _word(self, node: Node, second: bool = False) -> str:
-        self.words.add(at := node.value if node.kind == "f" else self.floats + 2 * node.value + second)
-        return f"mod.words[{at}]"
+        self.words.add(at := 2 * (node.value + (node.kind == "i") * self.floats) + second)
+        return f"tl.cast(mod.words[{at}], tl.int64)"  # The interpreter types an integer by its value.
 
     def _range(self, node: Node) -> tuple[int, int]:
         if node.op == "load":
@@ -205,12 +214,13 @@ class _Writer:
         node, own = self.nodes[at], self._type(at)
         if node.op == "load":
             x = f"mod.tensors[{node.value}]"
-            value = f"tl.load({x}.pointer + offset_of({_tuple(node.operands)}, {x}.sizes, {x}.strides))"
-            return f"{value} != 0" if node.kind == "b" else f"{value}.to({own})"
+            pointers = f"{x}.pointer + offset_of({_tuple(node.operands)}, {x}.sizes, {x}.strides)"
+            value = f"{'gather' if self.dialect.is_nvidia else 'tl.load'}({pointers})"
+            return f"tl.where({value} != 0, True, False)" if node.kind == "b" else f"{value}.to({own})"
         if node.op == "const":
             return f"tl.cast({node.value if math.isfinite(node.value) else f'float({str(node.value)!r})'}, {own})"
         if node.op == "float":
-            return f"low_float({self._word(node)})"
+            return f"low_float({self._word(node, second=True)})"
         if not node.operands:
             return node.op if at == SCORE else f"tl.cast({node.op if node.value is None else self._word(node)}, {own})"
         if node.op == "cast":
@@ -223,6 +233,8 @@ class _Writer:
     def _operation(self, at: int, names: list[str], is_long: bool) -> str:
         op, kind, operands, _ = self.nodes[at]
         a, b, last = names[0], names[-1], self.nodes[operands[-1]]
+        if op in COMPARISONS and not self.varies[at]:  # The interpreter would broadcast it in its operands' dtype.
+            return f"tl.where({a} {INFIX[op]} {b}, True, False)"
         if op in INFIX:
             return f"{a} {INFIX[op]} {b}"
         if op in ("neg", "bitwise_not"):
@@ -234,13 +246,13 @@ class _Writer:
             if at in self.exact:
                 return f"tl.div_rn({a}, {b})"
             if last.op == "float":
-                return f"{a} * low_float({self._word(last)} >> 32)"
+                return f"{a} * low_float({self._word(last, second=True)} >> 32)"
             return f"{a} / {b}" if self.varies[operands[1]] or not self.varies[at] else f"{a} * (1.0 / {b})"
         if op in ("floor_divide", "remainder") and last.op == "divisor" and not is_long:
             quotient = f"quotient({a}, {self._word(last, second=True)}, {self.ranges[operands[0]][0] < 0})"
             return quotient if op == "floor_divide" else f"{a} - {quotient} * {b}"
         if op == "tanh":
-            return f"tanh({a}, {self.quick_tanh and SCORE in self.varies[at]})"
+            return f"tanh({a}, {self.dialect.quick_tanh and SCORE in self.varies[at]})"
         if op == "sqrt" and at in self.exact:
             return f"tl.sqrt_rn({a})"
         return f"{'tl.' * (op in (*IN_TRITON, 'where'))}{op}({', '.join(names)})"

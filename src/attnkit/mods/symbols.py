@@ -137,7 +137,7 @@ def call(name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
 
 def name_of(function: Any) -> str:
     """`torch.special.expit` is called special_expit, and `torch.ops.aten.add.Tensor` add.Tensor."""
-    return function.__name__.removeprefix("special_").split(".")[0]
+    return f"{function.__name__}".replace("special_", "").split(".")[0]  # torch.compile needs the formatting.
 
 
 class Symbol:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnkit.mods import guards
 from attnkit.mods.graph import INPUTS, MOST_TENSORS, NUMBERS, Node, Traced, line_of, needed
-from attnkit.mods.symbols import DTYPES, Indexed, Recording, Symbol, Unsupported, kind_of, recording_of
+from attnkit.mods.symbols import DTYPES, Indexed, Recording, Symbol, Unsupported, call, kind_of, name_of, recording_of
 
 MOST_TRACES = 1024
 METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel", "__len__")
@@ -35,13 +35,15 @@ def trace_mask_mod(function: Callable[..., Any], device: torch.device) -> Traced
 def _trace(function: Callable[..., Any], device: torch.device, name: str) -> Traced:
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; expected a function")
+    recording = Recording(device)
     if is_dynamo_compiling():
-        return _on_device(_record(function, Recording(device), name), device, name)
+        with _Watch(recording):
+            traced = _record(function, recording, name)
+        return _on_device(traced, device, name)
     state = guards.state_of(function)
     if state and (known := _traces.get((name, device, state[0]))):
         (text, _, floats, ints), places = known
         return Traced(text, tuple([state[1][at] for at in places]), floats, ints)
-    recording = Recording(device)
     try:
         with _Watch(recording) as watch:
             traced = _record(function, recording, name)
@@ -69,7 +71,9 @@ class _Watch(TorchFunctionMode):
             # Making it on a GPU would synchronise.
             default = arguments[0] if function is torch.tensor else 0.0
             return self.recording.symbol(arguments[0], kind_of(keywords.get("dtype") or default))
-        if recording_of([*arguments, *keywords.values()]) is None:
+        if recording_of([*arguments, *keywords.values()]) is not None:  # torch.compile would not look into an index.
+            return call(name_of(function), arguments, keywords)
+        if not is_dynamo_compiling():
             own = function.__self__ if function.__name__ == "__get__" else function
             self.is_pure = self.is_pure and getattr(own, "__name__", "") in METADATA
         return function(*arguments, **keywords)
