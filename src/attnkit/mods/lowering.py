@@ -156,10 +156,9 @@ def _getitem(r: Recording, tensor: Tensor, index: Any) -> Any:
     return r.load(tensor, list(index) if isinstance(index, (tuple, list)) else [index])
 
 
-def _embedding(
-    r: Recording, index: Any, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, **rest: Any
-) -> Any:
-    if padding_idx is not None or max_norm is not None or rest.get("scale_grad_by_freq"):
+def _embedding(r: Recording, index: Any, weight: Tensor, *options: Any, **keywords: Any) -> Any:
+    given = {**dict(zip(("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq"), options)), **keywords}  # noqa: B905
+    if given.get("padding_idx") is not None or given.get("max_norm") is not None or given.get("scale_grad_by_freq"):
         raise Unsupported("an embedding with padding_idx, max_norm or scale_grad_by_freq")
     return r.load(weight, [index])
 
