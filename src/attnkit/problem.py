@@ -11,6 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from attnkit.mods.derive import is_shift
+from attnkit.mods.graph import MOST_TENSORS, Traced
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.view import Shape, View
 
@@ -64,6 +66,41 @@ class Inputs(NamedTuple, Generic[T]):
     tile_bits: T | None = None  # (slots, 2, SIDE, SIDE / 32) int32: a row for each query, then one for each key
     range_starts: T | None = None  # (..., H, Sq, R) int32, in place of those two: the spans that each query keeps
     range_ends: T | None = None
+    captured_0: T | None = None  # In their own shapes: what `Options.score_mod` captures
+    captured_1: T | None = None
+    captured_2: T | None = None
+    captured_3: T | None = None
+    captured_4: T | None = None
+    captured_5: T | None = None
+    captured_6: T | None = None
+    captured_7: T | None = None
+    rule_0: T | None = None  # The same for `Options.mask_mod`
+    rule_1: T | None = None
+    rule_2: T | None = None
+    rule_3: T | None = None
+    score_mod_words: T | None = None  # On the host: see `ModFields`
+    mask_mod_words: T | None = None
+
+
+class ModFields(NamedTuple):
+    """The names under which a traced function's parts go through a call."""
+
+    text: str
+    tensors: tuple[str, ...]
+    words: str
+    """The input that its numbers become when an operator runs, so that a plan serves all values. Until then they are in
+    the settings `mod_floats` and `mod_ints`, those of `score_mod` first."""
+
+    def tensors_in(self, inputs: Inputs[T]) -> tuple[T, ...]:
+        return tuple(x for name in self.tensors if (x := getattr(inputs, name)) is not None)
+
+
+def _mod_fields(name: str, prefix: str, count: int) -> ModFields:
+    tensors = tuple(f"{prefix}_{at}" for at in range(count))
+    return ModFields(name, tensors, f"{name}_words")
+
+
+SCORE_MOD, MASK_MOD = MODS = _mod_fields("score_mod", "captured", MOST_TENSORS), _mod_fields("mask_mod", "rule", 4)
 
 
 class NewKV(NamedTuple, Generic[T]):
@@ -85,6 +122,8 @@ class Sparsity:
     """Fields of `Inputs`."""
     lengths: tuple[int, int] | None = None
     """Sq and Sk, for a pattern from a function or from ranges."""
+    rule: Traced | None = None
+    """In place of bits or ranges: the kernels evaluate it in the blocks whose slots are not full or empty."""
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -94,6 +133,8 @@ class Outputs(NamedTuple, Generic[T]):
     lse: T  # (..., H, Sq, 1)
     lse_rest: T | None
     """Where `Problem.additive`: what rounding took from the LSE, or 0 in an empty row. Near -1e9 it takes log(sum)."""
+    row_max: T | None = None
+    """Under `Options.row_maxima`: each row's largest logit."""
 
 
 class Saved(NamedTuple, Generic[T]):
@@ -151,6 +192,11 @@ class Options(NamedTuple):
     pattern_queries: int | None = None
     """The lengths that a pattern with bits or ranges was built for."""
     pattern_keys: int | None = None
+    score_mod: str | None = None
+    """A traced function's text, like the next. See `mods/graph.py`."""
+    mask_mod: str | None = None
+    """See `Sparsity.rule`."""
+    row_maxima: bool = False
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
@@ -166,6 +212,7 @@ RANGES = frozenset(
 BLOCKS = frozenset({"block_map", "by_query", "by_key", "block_q", "block_k"})
 LISTS = frozenset({"run_count", "run_offset", "column_count", "column_index", "block_q", "block_k"})
 PARTIAL_TILES = frozenset({"tile_slots", "tile_bits", "range_starts", "range_ends", "pattern_queries", "pattern_keys"})
+PARTIAL_TILES |= {"mask_mod"}
 """Beside `BLOCKS`: the pattern keeps only some scores of the blocks that its lists flag as partial."""
 PAGES = frozenset({"block_table", "cache_batch_idx"})
 FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
@@ -174,6 +221,8 @@ UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | LISTS | PAGES | FP8
 """A score that is not hidden is scale * q . k."""
 SHIFTED_SCORES = UNCHANGED_SCORES | {"alibi_slopes", "bias", "float_mask"}
 """...plus something that does not depend on it, so that taking a constant from a row's products changes nothing."""
+SCORE_FUNCTIONS = frozenset({"score_mod", "score_shift"})
+"""A function that only adds something to the score goes by the second name."""
 
 
 class Faults(NamedTuple):
@@ -198,12 +247,14 @@ class Problem:
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
-        """The inputs and options that differ from their defaults. The mask goes by its kind."""
+        """The inputs and options that differ from their defaults. The mask and `score_mod` go by their kind."""
         names = {name for name, view in self.inputs._asdict().items() if view and name != "mask"}
         names |= {name for name, value in self.options._asdict().items() if value != Options._field_defaults[name]}
         if self.inputs.mask:
             names.add("bool_mask" if self.inputs.mask.dtype == torch.bool else "float_mask")
-        return frozenset(names)
+        if self.options.score_mod and is_shift(self.options.score_mod):
+            names ^= SCORE_FUNCTIONS
+        return frozenset(names.difference(*((*x.tensors, x.words) for x in MODS)))
 
     @property
     def qkv(self) -> tuple[View, View, View]:
@@ -320,6 +371,7 @@ def is_additive(inputs: dict[str, Any], options: dict[str, Any]) -> bool:
     return (
         inputs.get("bias") is not None
         or bool(options.get("fill_masked"))
+        or options.get("score_mod") is not None
         or (mask is not None and mask.dtype != torch.bool)
     )
 

@@ -5,6 +5,7 @@ next to nothing. Read it as the exact meaning of each option.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +34,7 @@ def attention(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     sinks: Tensor | None = None,
     sparsity: Any = None,
     dropout_p: float = 0.0,
@@ -57,7 +59,7 @@ def attention(
     visits = None
     if sparsity is not None:
         visits = _visits(sparsity, max_seqlen_q if layout == "thd" else q.shape[-2], k.shape[-2])
-    shared = (scale, causal, window or (None, None), softcap, sinks, dropout_p)
+    shared = (scale, causal, window or (None, None), softcap, score_mod, sinks, dropout_p)
 
     if layout != "thd":
         out, lse = _attend(q, k, v, q_offset, start, end, alibi_slopes, mask, bias, visits, keep, *shared)
@@ -84,6 +86,7 @@ def attention(
             _corner(visits, b, q1 - q0, k1 - k0),
             _corner(keep, b, q1 - q0, k1 - k0),
             *shared,
+            sequence=b,
         )
     return out.transpose(0, 1), lse
 
@@ -145,8 +148,10 @@ def _attend(
     causal: bool,
     window: tuple[int | None, int | None],
     softcap: float | None,
+    score_mod: Callable[..., Tensor] | None,
     sinks: Tensor | None,
     dropout_p: float,
+    sequence: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """q is (..., H, Sq, D), k is (..., Hk, Sk, D) and v is (..., Hk, Sk, Dv)."""
     *batch, heads, queries, head_size = q.shape
@@ -179,6 +184,9 @@ def _attend(
     scores = q @ k.mT * (head_size**-0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if score_mod is not None and scores.numel():
+        b = sequence + torch.arange(math.prod(batch), device=q.device).reshape(*batch, 1, 1, 1)
+        scores = _each(score_mod, scores, b, torch.arange(heads, device=q.device)[:, None, None], i, j)
     if alibi_slopes is not None:
         slopes = alibi_slopes.to(torch.promote_types(alibi_slopes.dtype, q.dtype))
         slopes = slopes.reshape(-1, 1, 1) if slopes.numel() == heads else slopes.reshape(*batch, heads, 1, 1)
@@ -205,6 +213,13 @@ def _attend(
     if keep is not None:
         probs = probs * keep.reshape(probs.shape) * (1 / (1 - dropout_p) if dropout_p < 1 else 0)
     return probs.to(v.dtype) @ v, _log_sum_exp(scores).masked_fill(blind[..., 0], -math.inf)
+
+
+def _each(score_mod: Callable[..., Tensor], scores: Tensor, *indices: Tensor) -> Tensor:
+    """The function sees single elements, and scores of at least 32 bits."""
+    dtype = torch.promote_types(scores.dtype, torch.float32)
+    flat = (x.flatten() for x in torch.broadcast_tensors(scores.to(dtype), *indices))
+    return torch.vmap(score_mod)(*flat).to(dtype).reshape(scores.shape)
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import tempfile
 import torch
 
 from attnkit.functional.arguments import parse
-from attnkit.ops.attention import planner, rules
+from attnkit.ops.attention import operators, planner, rules
 from attnkit.problem import E4M3
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import plan_for
@@ -61,6 +61,18 @@ def terms():
     return dropout | scores | {"mask": empty(B, 1, 1, S, dtype=torch.bool), "window": (500, 20)}
 
 
+def arithmetic(s, b, h, i, j):
+    return 30 * torch.tanh(s / 30) - torch.exp2(-(h + 1) / 2) * (i - j).abs()
+
+
+def learned(table):
+    return lambda s, b, h, i, j: s + table[h, (i - j).clamp(0, 255)]
+
+
+def gated(gains, by_query, by_key):
+    return lambda s, b, h, i, j: s * gains[h] * by_query[b, i].sigmoid() + by_key[h, j // 16]
+
+
 # The head size, the dtype and the options.
 CALLS = {
     "plain": lambda: (128, torch.bfloat16, {"causal": True}),
@@ -83,12 +95,20 @@ CALLS = {
     "bits-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": bits()}),
     "bool-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S, dtype=torch.bool)}),
     "float-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S)}),
+    "arithmetic": lambda: (128, torch.bfloat16, {"score_mod": arithmetic, "causal": True}),
+    "table": lambda: (128, torch.bfloat16, {"score_mod": learned(empty(H, 256, dtype=torch.float32)), "causal": True}),
+    "gated": lambda: (
+        64,
+        torch.float16,
+        {"score_mod": gated(empty(H), empty(B, S), empty(H, S)), "deterministic": True},
+    ),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 
 
 def training_plans(machine, backend, q, kv, v=None, **given):
     tensors, settings = parse(q, kv, kv if v is None else v, given)
+    tensors, settings = operators.as_planned(tensors, settings)
     plans = [plan_for(planner.forward, tensors, settings := settings | {"backend": backend}, machine)]
     if "fp8" in settings:
         return plans
@@ -97,6 +117,9 @@ def training_plans(machine, backend, q, kv, v=None, **given):
     plans.append(
         plan_for(planner.backward, tensors | saved, settings | {"want_dbias": True, "whole_rows": True}, machine)
     )
+    if "captured_0" in tensors and backend == "triton":
+        wanted = tuple(at for at in range(8) if f"captured_{at}" in tensors)
+        plans.append(plan_for(planner.captured_backward, tensors | saved, settings | {"wanted": wanted}, machine))
     if "dropout_p" in settings and backend == "triton":
         plans.append(plan_for(planner.probabilities, tensors, settings, machine))
     return plans

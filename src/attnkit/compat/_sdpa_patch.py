@@ -81,6 +81,11 @@ def _was_no_refusal(tensors: Tensors, options: dict[str, Any]) -> bool:
 
 
 def _obstacle(tensors: Tensors) -> str | None:
+    return obstacle(tensors) or ("sdpa_kernel(MATH)" if _math_is_asked_for() else None)
+
+
+def obstacle(tensors: Tensors) -> str | None:
+    """Why a patch leaves a call on (q, k, v, ...) to PyTorch, whatever its options."""
     q, v = tensors[0], tensors[2]
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return "tracing for export"
@@ -94,7 +99,7 @@ def _obstacle(tensors: Tensors) -> str | None:
         return f"head sizes over {MAX_HEAD_SIZE}"
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "forward mode or torch.func"
-    return "sdpa_kernel(MATH)" if _math_is_asked_for() else None
+    return None
 
 
 @_hand_back.untraced

@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import dispatch
+from attnkit.mods import Traced, trace_score_mod
+from attnkit.mods.graph import IDENTITY
 from attnkit.ops.checks import FLOATS, flag, integer, probability, real, refuse_gradients, tensor
-from attnkit.problem import E4M3, Sparsity
+from attnkit.problem import E4M3, MASK_MOD, SCORE_MOD, ModFields, Sparsity
 from attnkit.runtime.plan_cache import Settings, Tensors
 
 Window = tuple[int | None, int | None]
 KeyRange = tuple[Tensor | None, Tensor | None]
 Descale = tuple[Tensor | float | None, Tensor | float | None, Tensor | float | None]
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 LONGEST_REACH = 2**60
 """Windows and offsets are clamped to this, so that their sum fits in 64 bits."""
@@ -40,6 +44,7 @@ class AttentionOptions(TypedDict, total=False):
     bias: Tensor | None
     alibi_slopes: Tensor | None
     softcap: float | None
+    score_mod: ScoreMod | None
     sinks: Tensor | None
     sparsity: Sparsity | None
     dropout_p: float
@@ -160,6 +165,23 @@ def _sparsity(value: Any, name: str, tensors: Tensors, settings: Settings) -> No
     settings.update(block_q=value.block_q, block_k=value.block_k)
     if value.lengths is not None:
         settings["pattern_queries"], settings["pattern_keys"] = value.lengths
+    if value.rule is not None:
+        _spread(value.rule, MASK_MOD, tensors, settings)
+
+
+def _score_mod(value: Any, name: str, tensors: Tensors, settings: Settings) -> None:
+    traced = value if isinstance(value, Traced) else trace_score_mod(value, tensors["q"].device)
+    if traced.text != IDENTITY:
+        _spread(traced, SCORE_MOD, tensors, settings)
+
+
+def _spread(traced: Traced, fields: ModFields, tensors: Tensors, settings: Settings) -> None:
+    settings[fields.text] = traced.text
+    for name, own in (("mod_floats", traced.floats), ("mod_ints", traced.ints)):
+        if own:
+            settings[name] = (*own, *settings.get(name, ())) if fields is SCORE_MOD else (*settings.get(name, ()), *own)
+    for at, x in enumerate(traced.tensors):
+        tensors[fields.tensors[at]] = x
 
 
 def _precision(value: Any, name: str, tensors: Tensors, settings: Settings) -> None:
@@ -192,6 +214,7 @@ READERS: dict[str, Callable[[Any, str, Tensors, Settings], None]] = {
     "q_offset": _q_offset,
     "key_range": _key_range,
     "softcap": _softcap,
+    "score_mod": _score_mod,
     "sparsity": _sparsity,
     "precision": _precision,
     "descale": _descale,

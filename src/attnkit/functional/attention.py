@@ -59,6 +59,8 @@ def attention(
         bias: Broadcasts likewise, is added, and has a gradient.
         alibi_slopes: (H,) or (B, H): adds -slope * distance.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
+        score_mod: `score_mod(score, b, h, i, j)` gives a new score, after the softcap and before the other terms. It
+            is pointwise PyTorch code, which may index the tensors that it captures. Those get gradients.
         sinks: (H,): one more logit for each head, with no value.
         sparsity: A `sparse.Pattern`: the keys that each query, or each block of queries, visits.
         dropout_p: The chance that a probability is dropped.
@@ -77,6 +79,14 @@ def attention(
     return (results[0], results[1]) if return_lse else results[0]
 
 
+def attend_with_maxima(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> tuple[Tensor, ...]:
+    """For the drop-ins: the output, the LSE, and each row's largest logit, which has no gradient."""
+    tensors, settings = parse(q, k, v, options)
+    _require_rng_state(tensors, settings)
+    out, lse, _, row_max = operators.forward_with_maxima(tensors, settings)
+    return out, lse, row_max
+
+
 def attention_backward(
     dout: Tensor,
     q: Tensor,
@@ -91,7 +101,8 @@ def attention_backward(
     """Attention's gradients without autograd. `out_dtype` is that of dq, dk and dv.
 
     `out` and `lse` may be merged over more keys than `k` holds: the result is then these keys' share. It is
-    computed from q, k and v as they are, whatever the `precision` that `out` and `lse` came from.
+    computed from q, k and v as they are, whatever the `precision` that `out` and `lse` came from. What a `score_mod`
+    captures gets its gradients only through autograd.
     """
     saved = {"dout": dout, "out": out, "lse": lse, **({} if dlse is None else {"dlse": dlse})}
     require_tensors(**saved)
@@ -140,8 +151,8 @@ def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionOptions]) -> str:
     """The back end and tiles that `attention` would use, and why the others decline. Nothing is run."""
     tensors, settings = parse(q, k, v, options)
-    views = plan_cache.views_of(tensors)
-    problem = validate.problem_of(machine_of(q.device), views, operators.with_global_settings(q, settings))
+    tensors, settings = operators.as_planned(tensors, settings)
+    problem = validate.problem_of(machine_of(q.device), plan_cache.views_of(tensors), settings)
     backend = dispatch.choose(problem)
     lines = [
         f"backend: {backend}",

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from attnkit.functional.arguments import AttentionOptions, Descale, Window, autocast, parse
+from attnkit.functional.arguments import AttentionOptions, Descale, ScoreMod, Window, autocast, parse
 from attnkit.ops.attention import operators
 from attnkit.ops.checks import flag, integer, refuse_gradients, tensor
 from attnkit.runtime.plan_cache import Settings, Tensors
@@ -31,6 +31,7 @@ def attention_with_kvcache(
     window: Window | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: ScoreMod | None = None,
     sinks: Tensor | None = None,
     descale: Descale | None = None,
     num_splits: int | None = None,
@@ -49,6 +50,7 @@ def attention_with_kvcache(
         rotary_cos, rotary_sin: (positions, pairs): rotate q and k, from position `cache_seqlens`.
         rotary_interleaved: Pair channel 2m with 2m + 1. Otherwise, m with m + pairs.
         descale: (q, k, v), each None, a number or (B, heads): the factors of those that are e4m3.
+        score_mod: Its i counts this call's queries from 0, and its j the slots of the cache.
         num_splits: Into how many parts each sequence's keys are cut. If it is given, a sequence's result does not
             depend on the rest of its batch.
 
@@ -61,6 +63,7 @@ def attention_with_kvcache(
         "window": window,
         "alibi_slopes": alibi_slopes,
         "softcap": softcap,
+        "score_mod": score_mod,
         "sinks": sinks,
         "descale": descale,
     }

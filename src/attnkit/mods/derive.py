@@ -39,7 +39,7 @@ def derive(text: str) -> Derived:
 
 @functools.lru_cache(1024)
 def is_shift(text: str) -> bool:
-    """Whether the result is the score plus something that does not depend on it, which may be -inf. The gain is then 1."""
+    """Whether the result is the score plus something that does not depend on it, which may be -inf."""
     nodes, result = parse(text)[:2]
     is_free = [SCORE not in inputs for inputs in inputs_of(nodes)]
     shifts = {SCORE}
@@ -58,8 +58,8 @@ def is_shift(text: str) -> bool:
 def is_tame(text: str) -> bool:
     """Whether the function and its gain are harmless at positions that are hidden or do not exist.
 
-    Kernels work on whole tiles. There `log(i - j)` or an unwritten entry of a table may give NaN, which a probability of
-    0 does not remove. So the backward of a function that is not tame spends an instruction or two on each score.
+    Kernels work on whole tiles. There `log(i - j)` or an unwritten entry of a table may give NaN, which a probability
+    of 0 does not remove. So the backward of a function that is not tame spends an instruction or two on each score.
     """
     nodes = parse(text).nodes
     varies, infinite = inputs_of(nodes), set()

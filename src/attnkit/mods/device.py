@@ -1,4 +1,4 @@
-"""The operations that an emitted function needs and Triton lacks. None makes a tensor from nothing, so Gluon can call them."""
+"""What an emitted function needs and Triton lacks. None makes a tensor from nothing, so Gluon can call them."""
 
 import math
 
@@ -14,28 +14,28 @@ def low_float(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def offset_of(indices: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+def clamped(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """A negative index counts from the end, and one out of range stands for the last.
 
     Without a sign, a negative index is larger than its sum with the size, and any other is smaller.
     """
+    TYPE: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    index, size = index.to(TYPE), tl.cast(size, TYPE)
+    return tl.minimum(tl.minimum(index, index + size), size - 1).to(tl.int32)
+
+
+@triton.jit
+def offset_of(indices: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     offset = 0
     for axis in tl.static_range(len(indices)):
-        index, size = indices[axis], sizes[axis]
-        if index.dtype == tl.int64:
-            index = tl.minimum(index.to(tl.uint64), (index + size).to(tl.uint64))
-            index = tl.minimum(index, tl.cast(size - 1, tl.uint64)).to(tl.int32)
-        else:
-            index = tl.minimum(index.to(tl.uint32), index.to(tl.uint32) + tl.cast(size, tl.uint32))
-            index = tl.minimum(index, tl.cast(size - 1, tl.uint32)).to(tl.int32)
-        offset += index * strides[axis]
+        offset += clamped(indices[axis], sizes[axis]) * strides[axis]
     return offset
 
 
 @triton.jit
 def gather(pointers: tl.tensor) -> tl.tensor:
-    """`tl.load`, for NVIDIA. The compiler may merge equal ones and take them out of loops, and leaves the elements in the
-    registers of the threads that need them. Triton's own would bring a tile through shared memory, in several stages.
+    """`tl.load`, for NVIDIA. The compiler may merge equal ones and take them out of loops, and each thread reads
+    what it needs. Triton's own would bring a tile through shared memory, in several stages.
     """
     TYPE: tl.constexpr = pointers.dtype.element_ty
     BITS: tl.constexpr = TYPE.primitive_bitwidth

@@ -1,4 +1,4 @@
-"""Writes a graph as a Triton function `(mod, score, b, h, query, key)`.
+"""Writes a graph as a Triton function `(mod, score, b, h, query, key, factor=1.0)`. The score is score * factor.
 
 It makes no tensor from nothing, so it serves Gluon too, with the queries down or across. Each value has the smallest
 shape that it can: what depends on the head alone is a scalar, and the compiler takes it out of the loops.
@@ -83,7 +83,7 @@ def _emitted(
 ) -> tuple[Any, set[int]]:
     body, used = source_of(text, dtypes, dialect, slopes)
     name = f"mod_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton tells constant functions apart by name.
-    source, path = f"def {name}(mod, score, batch, head, query, key):\n{body}", f"<attnkit {name}>"
+    source, path = f"def {name}(mod, score, batch, head, query, key, factor=1.0):\n{body}", f"<attnkit {name}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Where Triton looks for it.
     helpers = {name: x for name, x in vars(device).items() if not name.startswith("_")}
     scope = {**helpers, "__name__": __name__}
@@ -115,7 +115,8 @@ class _Writer:
     """Node n is the variable vn. An integer is int32 where its range is known to fit, and otherwise int64.
 
     A sum of positions and scalars is also kept as base + step, as positions.py has them. The compiler folds the step to
-    a constant, so comparing such a sum, or making it a float, is one instruction for each score.
+    a constant, so comparing such a sum, or making it a float, is one instruction for each score. Likewise a
+    float is kept as a tile times a scalar, so that a run of scalar factors costs one multiplication.
     """
 
     def __init__(
@@ -127,6 +128,7 @@ class _Writer:
         self.words: set[int] = set()
         self.ranges: dict[int, tuple[int, int]] = {}
         self.splits: dict[int, tuple[str, str]] = {}
+        self.multiples = {SCORE: ("score", "factor")}
         # A quotient of indices that is rounded or compared must be the exact one: a bucket's edge depends on it.
         steps = [
             at for at, x in enumerate(nodes) if x.kind != "f" or x.op in ("floor", "ceil", "round", "floor_divide")
@@ -136,7 +138,7 @@ class _Writer:
             if nodes[at].kind == "i":
                 low, high = self._range(nodes[at])
                 self.ranges[at] = (low, high) if ANY[0] <= low and high <= ANY[1] else ANY
-            self.lines.append(f"v{at} = {self._split(at) or self._expression(at)}")
+            self.lines.append(f"v{at} = {self._split(at) or self._multiple(at) or self._expression(at)}")
 
     def body(self, result: str) -> str:
         return "".join(f"    {line}\n" for line in (*self.lines, f"return {result}"))
@@ -210,19 +212,38 @@ class _Writer:
         self.splits[at] = (f"base{at}", f"step{at}")
         return f"tl.cast(base{at} + step{at}, tl.int32)"
 
+    def _multiple(self, at: int) -> str | None:
+        """The node's expression, if it is a tile times or over a scalar."""
+        op, kind, operands, _ = self.nodes[at]
+        if op in ("mul", "div") and kind == "f" and at not in self.exact:
+            x, by = operands if op == "div" or self.varies[operands[0]] else operands[::-1]
+            if self.varies[x] and not self.varies[by]:
+                tile, factor = self.multiples.get(x, (f"v{x}", "1.0"))
+                self.lines.append(f"factor{at} = {factor} * {f'v{by}' if op == 'mul' else self._reciprocal(by)}")
+                self.multiples[at] = (tile, f"factor{at}")
+        return " * ".join(self.multiples[at]) if at in self.multiples else None
+
+    def _reciprocal(self, at: int) -> str:
+        node = self.nodes[at]
+        return f"low_float({self._word(node, second=True)} >> 32)" if node.op == "float" else f"(1.0 / v{at})"
+
+    def _pointers(self, load: Node) -> str:
+        """The scalar indices go first, so that their part is worked out once."""
+        x, parts = f"mod.tensors[{load.value}]", sorted(enumerate(load.operands), key=lambda x: len(self.varies[x[1]]))
+        offsets = (f"clamped(v{at}, {x}.sizes[{axis}]) * {x}.strides[{axis}]" for axis, at in parts)
+        return " + ".join([f"{x}.pointer", *offsets])
+
     def _expression(self, at: int) -> str:
         node, own = self.nodes[at], self._type(at)
         if node.op == "load":
-            x = f"mod.tensors[{node.value}]"
-            pointers = f"{x}.pointer + offset_of({_tuple(node.operands)}, {x}.sizes, {x}.strides)"
-            value = f"{'gather' if self.dialect.is_nvidia else 'tl.load'}({pointers})"
+            value = f"{'gather' if self.dialect.is_nvidia else 'tl.load'}({self._pointers(node)})"
             return f"tl.where({value} != 0, True, False)" if node.kind == "b" else f"{value}.to({own})"
         if node.op == "const":
             return f"tl.cast({node.value if math.isfinite(node.value) else f'float({str(node.value)!r})'}, {own})"
         if node.op == "float":
             return f"low_float({self._word(node, second=True)})"
         if not node.operands:
-            return node.op if at == SCORE else f"tl.cast({node.op if node.value is None else self._word(node)}, {own})"
+            return f"tl.cast({node.op if node.value is None else self._word(node)}, {own})"
         if node.op == "cast":
             return f"v{node.operands[0]}.to({own})"
         is_long = any(map(self._is_long, (at, *node.operands)))
@@ -245,9 +266,7 @@ class _Writer:
         if op == "div":
             if at in self.exact:
                 return f"tl.div_rn({a}, {b})"
-            if last.op == "float":
-                return f"{a} * low_float({self._word(last, second=True)} >> 32)"
-            return f"{a} / {b}" if self.varies[operands[1]] or not self.varies[at] else f"{a} * (1.0 / {b})"
+            return f"{a} * {self._reciprocal(operands[1])}" if last.op == "float" else f"{a} / {b}"
         if op in ("floor_divide", "remainder") and last.op == "divisor" and not is_long:
             quotient = f"quotient({a}, {self._word(last, second=True)}, {self.ranges[operands[0]][0] < 0})"
             return quotient if op == "floor_divide" else f"{a} - {quotient} * {b}"

@@ -16,6 +16,8 @@ MOST_TENSORS = 8
 
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)
 """The nodes that every graph starts with."""
+IDENTITY = str(SCORE)
+"""The text of a function that returns the score."""
 
 SIGNATURES: dict[str, tuple[str, ...]] = {
     "score": (">f",),
@@ -94,6 +96,11 @@ def inputs_of(nodes: Sequence[Node]) -> list[frozenset[int]]:
     return found
 
 
+def reads(text: str, place: int) -> bool:
+    """Whether a function uses one of its inputs. torch.compile can follow this, and not `parse`."""
+    return str(place) in [x for line in text.split(" ")[:-1] for x in line.split(":")[2].split(",")]
+
+
 def line_of(node: Node) -> str:
     operands = ",".join([str(x) for x in node.operands])
     return f"{node.op}:{node.kind}:{operands}:{'' if node.value is None else node.value}"
@@ -115,7 +122,7 @@ class Function(NamedTuple):
 def parse(text: str) -> Function:
     """A text is the lines of the nodes after the inputs, and then the result's place, all parted by spaces.
 
-    It may come from a stored program, and source code is written from it. So nothing passes but known names and numbers.
+    It may come from a stored program, and source code is written from it. So only known names and numbers pass.
     """
     nodes = Graph().nodes
     tensors: dict[int, tuple[str, int]] = {}

@@ -1,7 +1,7 @@
 """What a function computes with while it is traced: `Symbol`s, which note each operation in a `Recording`.
 
-PyTorch hands them its calls by `__torch_function__`. This is all plain Python that torch.compile can follow, so under it
-a trace is made while the program is compiled, and is guarded as the program is.
+PyTorch hands them its calls by `__torch_function__`. This is all plain Python that torch.compile can follow, so under
+it a trace is made while the program is compiled, and is guarded as the program is.
 """
 
 import math

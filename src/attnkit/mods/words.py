@@ -7,6 +7,7 @@ them its reciprocal's. An integer's holds the shift and above it the factor that
 import functools
 import math
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -29,9 +30,9 @@ def _words(packed: bytes, floats: int, ints: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(words + bytes(8), dtype=torch.int64)
 
 
-def words_of(floats: tuple[float, ...], ints: tuple[int, ...]) -> Tensor:
+def words_of(floats: Sequence[float], ints: Sequence[int]) -> Tensor:
     """int64, on the CPU, and never empty. It is shared, and must not be written."""
-    return _words(struct.pack(f"{len(floats)}d", *floats), len(floats), ints)
+    return _words(struct.pack(f"{len(floats)}d", *floats), len(floats), tuple(ints))
 
 
 def numbers_of(words: Tensor, floats: int) -> tuple[tuple[float, ...], tuple[int, ...]]:

@@ -24,6 +24,8 @@ Rule = Callable[[Tensors, Settings], Any]
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
+LIST = "Optional[List[Optional[Tensor]]]"
+
 _LIBRARY = torch.library.Library("attnkit", "FRAGMENT")
 _FLOPS: dict[Any, Callable[..., int]] = {}
 
@@ -50,6 +52,7 @@ class Operator:
         batched: Makes one call of a batch of them, whose tensors are stacked along a first axis or else are shared.
             Returns that call's tensors, or None to have `torch.vmap` loop.
         flops: For `FlopCounterMode`.
+        listed: The names of the tensors in the schema's one `Tensor?[]`, which may stop short. A new one goes last.
     """
 
     def __init__(
@@ -59,8 +62,9 @@ class Operator:
         fake: Rule,
         derivative: Derivative | str,
         axes: Callable[[Tensors, Settings], list[sharding.Axis]] = lambda *_: [],
-        batched: Callable[[Tensors, Collection[str], int], Tensors | None] | None = None,
+        batched: Callable[[Tensors, Settings, Collection[str], int], Tensors | None] | None = None,
         flops: Rule | None = None,
+        listed: Sequence[str] = (),
     ) -> None:
         self.name, self.run, self.fake, self.axes, self.batched = schema.split("(")[0], run, fake, axes, batched
         self.derivative = _refusal(derivative) if isinstance(derivative, str) else derivative
@@ -71,6 +75,7 @@ class Operator:
             (x.name.removesuffix("_"), "Tensor" in str(x.type), x.default_value) for x in arguments if not x.kwarg_only
         ]
         """Each one's name, whether it is a tensor, and its default."""
+        self.listed, self.list_at = listed, [str(x.type) for x in arguments].index(LIST) if listed else None
         self.keywords = [x.name for x in arguments if x.kwarg_only]
         self.written = [x.name for x in arguments if x.alias_info is not None]
         self.count = len(internals.schema_of(self.op).returns)
@@ -119,6 +124,9 @@ class Operator:
             tensors.get(name) if is_tensor else settings.get(name, default)
             for name, is_tensor, default in self.positional
         ]
+        if self.list_at is not None:
+            count = max([0, *[at + 1 for at, name in enumerate(self.listed) if name in tensors]])
+            arguments[self.list_at] = [tensors.get(name) for name in self.listed[:count]] or None
         results = self.op(*arguments, **{name: settings[name] for name in self.keywords if name in settings})
         return (results,) if self.count == 1 else results
 
@@ -127,7 +135,10 @@ class Operator:
         tensors: Tensors = {}
         settings: Settings = {}
         for at, (name, is_tensor, default) in enumerate(self.positional):
-            if (x := arguments[at] if at < len(arguments) else default) is not None:
+            x = arguments[at] if at < len(arguments) else default
+            if at == self.list_at:
+                tensors |= {name: y for name, y in zip(self.listed, x or (), strict=False) if y is not None}
+            elif x is not None:
                 found: dict[str, Any] = tensors if is_tensor else settings
                 found[name] = tuple(x) if isinstance(x, list) else x
         return tensors, settings | keywords
@@ -152,10 +163,12 @@ class Operator:
     def _vmap(self, info: Any, axes: Sequence[Any], *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         tensors, settings = self._by_name(arguments, keywords)
         mapped = {name: axis for (name, *_), axis in zip(self.positional, axes, strict=False) if isinstance(axis, int)}
+        if self.list_at is not None and self.list_at < len(axes):
+            mapped |= {name: x for name, x in zip(self.listed, axes[self.list_at] or (), strict=False) if x is not None}
         tensors |= {name: tensors[name].movedim(axis, 0) for name, axis in mapped.items()}
         if shared := [name for name in self.written if name not in mapped]:
             raise ValueError(f"{self.name} may write to {shared[0]}, which torch.vmap does not map; expected it mapped")
-        if whole := self.batched and self.batched(tensors, mapped, info.batch_size):
+        if whole := self.batched and self.batched(tensors, settings, mapped, info.batch_size):
             results = [
                 x if x.ndim > 1 or x.numel() else x.expand(info.batch_size, 0) for x in self._dispatch(whole, settings)
             ]

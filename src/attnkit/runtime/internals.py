@@ -116,3 +116,8 @@ def teach_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
             for operator, formula in formulas.items():
                 formula._get_raw = True  # type: ignore[attr-defined]
                 registry.setdefault(operator, formula)
+
+
+def version_of(x: Tensor) -> int:
+    """It grows with each change in place."""
+    return x._version

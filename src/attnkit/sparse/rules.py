@@ -57,9 +57,9 @@ def evaluate_listed(
     """The same for lists of blocks of any size. A `full` block is kept, and the rule decides within `candidates`."""
     height, width = block_size
     shape = (rule.batch, rule.heads, block_total(rule.queries, height), block_total(rule.keys, width))
-    kinds = torch.where(_as_map(candidates, shape), MIXED, EMPTY).int()
+    kinds = torch.where(as_map(candidates, shape), MIXED, EMPTY).int()
     if full is not None:
-        kinds = kinds.masked_fill(_as_map(full, shape), FULL)
+        kinds = kinds.masked_fill(as_map(full, shape), FULL)
     if height == width == SIDE:
         return evaluate(rule, kinds)
 
@@ -70,7 +70,7 @@ def evaluate_listed(
     return evaluate(rule._replace(mask_mod=mask_mod))
 
 
-def _as_map(listed: BlockList, shape: tuple[int, ...]) -> Tensor:
+def as_map(listed: BlockList, shape: tuple[int, ...]) -> Tensor:
     """An entry out of range lists nothing."""
     count, columns = listed
     if count.shape != shape[:-1] or columns.shape[:-1] != shape[:-1]:

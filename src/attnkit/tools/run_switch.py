@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from attnkit import compat
-from attnkit.compat import _hooks, _imports, aten, sdpa
+from attnkit.compat import _hooks, _imports, aten, flex_attention, sdpa
 from attnkit.tools import run_report
 
 VARIABLE = "ATTNKIT_RUN"
@@ -33,7 +33,7 @@ def switch(*, quiet: bool, child: bool) -> None:
     for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute")):
         if not _imports.is_installed(module):  # PyTorch's own adapters need the real library's internals
             aten.register(name)
-    for change in (compat.install(), sdpa.patch(), aten.patch()):
+    for change in (compat.install(), sdpa.patch(), flex_attention.patch(), aten.patch()):
         _until_exit.enter_context(change)
     _until_exit.enter_context(_hooks.when_imported("transformers.modeling_utils", _offer_to_transformers))
 

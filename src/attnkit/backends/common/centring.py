@@ -30,7 +30,7 @@ class Centring(NamedTuple):
 
 def is_centred(problem: Problem) -> bool:
     """The sum is not known for some of a row's keys, nor behind a term such as a softcap, which weighs each ds."""
-    known = problem.options.whole_rows and problem.features <= SHIFTED_SCORES | {"fill_masked"}
+    known = problem.options.whole_rows and problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
     return known and problem.dtype.itemsize == 2
 
 

@@ -10,17 +10,19 @@ import triton
 import triton.language as tl
 
 from attnkit import problem as problems
+from attnkit.backends.common.mods import mod_in
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.sequences import Sequence
 from attnkit.backends.common.strided import Strided, by_row, plane
-from attnkit.problem import Problem
+from attnkit.mods.emit import Mod
+from attnkit.problem import MASK_MOD, Problem
 
 SIDE, WORDS = tl.constexpr(problems.SIDE), tl.constexpr(problems.SIDE // 32)
 FULL, EMPTY, MIXED = (tl.constexpr(slot) for slot in (problems.FULL, problems.EMPTY, problems.MIXED))
 
 
 class PartialTiles(NamedTuple):
-    """Bits, ranges or neither. Kernels ask whether `rows` is None."""
+    """Bits, ranges, a rule or none of them. Kernels ask whether `rows` is None."""
 
     slots: Strided | None = None  # (..., H, NQ, NK)
     bits: tl.tensor | None = None  # (slots, 2, SIDE, WORDS)
@@ -29,6 +31,8 @@ class PartialTiles(NamedTuple):
     rows: int | None = None
     """NQ and NK, or Sq and R."""
     columns: int | None = None
+    rule: Mod | None = None
+    """With slots, in place of the bits."""
 
 
 def partial_tiles_of(problem: Problem) -> PartialTiles:
@@ -38,7 +42,7 @@ def partial_tiles_of(problem: Problem) -> PartialTiles:
     slots, starts, ends = (
         by_row(view, problem.batch_shape) for view in (inputs.tile_slots, inputs.range_starts, inputs.range_ends)
     )
-    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:])
+    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:], mod_in(problem, MASK_MOD))
 
 
 @triton.jit
@@ -57,6 +61,26 @@ def only_kept(
     `query` and `key` are its first positions, as scalars. `query` is a multiple of the tile's extent, and if ALIGNED so
     is `key`. It is right for full and empty blocks too. Scores past the pattern's lengths are the caller's to hide.
     """
+    if partial.slots is not None and partial.bits is None:
+        slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
+        kept = partial.rule.FUNCTION(partial.rule, 0.0, sequence.batch, head, positions.query, positions.key)
+        kept = tl.where(slot >= MIXED, kept, tl.where(slot == FULL, True, False))
+    else:
+        kept = _kept_by_words(s, partial, sequence, head, positions, query, key, ALIGNED)
+    return tl.where(kept, s, float("-inf"))
+
+
+@triton.jit
+def _kept_by_words(
+    s: tl.tensor,
+    partial: PartialTiles,
+    sequence: Sequence,
+    head: tl.tensor,
+    positions: Positions,
+    query: tl.tensor,
+    key: tl.tensor,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
     if positions.key.at.shape[0] == 1:
         offsets = positions.key.at - key
         if partial.slots is None:
@@ -75,7 +99,7 @@ def only_kept(
     own = words[0] >> (offsets & 6)
     for at in tl.static_range(1, len(words)):
         own = tl.where(offsets >> 5 == at, words[at] >> (offsets & 6), own)
-    return tl.where(own & (1 << (offsets & 25)) != 0, s, float("-inf"))
+    return own & (1 << (offsets & 25)) != 0
 
 
 @triton.jit

@@ -8,25 +8,28 @@ maximum is subtracted first, since the lowest float times log2(e) overflows.
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from attnkit import problem as problems
 from attnkit.backends.common.dropout import Dropout, dropout_of, kept, open_rng
 from attnkit.backends.common.key_bits import has_key_bits
+from attnkit.backends.common.mods import has_quick_tanh, mod_in
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.sequences import Batch, Sequence
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane
-from attnkit.problem import PARTIAL_TILES, SHIFTED_SCORES, UNCHANGED_SCORES, Problem
+from attnkit.mods.derive import is_shift, is_tame
+from attnkit.mods.device import tanh
+from attnkit.mods.emit import Mod
+from attnkit.problem import PARTIAL_TILES, SCORE_FUNCTIONS, SCORE_MOD, SHIFTED_SCORES, UNCHANGED_SCORES, Problem
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 FILL = tl.constexpr(problems.FILL)
 
-TERMS = SHIFTED_SCORES - PARTIAL_TILES | {"softcap", "fill_masked"}
+TERMS = SHIFTED_SCORES - PARTIAL_TILES | SCORE_FUNCTIONS | {"softcap", "fill_masked", "row_maxima"}
 """The features that `modify` knows, or leaves to the kernels."""
-FOLDABLE = UNCHANGED_SCORES | {"softcap", "alibi_slopes"}
+FOLDABLE = UNCHANGED_SCORES | {"softcap", "alibi_slopes", "row_maxima"}
 """Those that it can apply in the units of q . k."""
 
 
@@ -48,6 +51,13 @@ class Terms(NamedTuple):
     shifts: Strided | None = None
     """See `Problem.shifts`."""
     dropout: Dropout | None = None
+    mod: Mod | None = None
+    MODIFIED: tl.constexpr = None
+    """There is a `mod`. Triton 3.6 cannot compile `is None` of a tuple that holds a None."""
+    WILD: tl.constexpr = None
+    """It may give NaN where a score is hidden or does not exist: see `is_tame`."""
+    WILD_GAIN: tl.constexpr = None
+    """So may its derivative."""
     FOLDED: tl.constexpr = None
     BARE: tl.constexpr = None
     """Folded, and the scores are q . k itself wherever they are not hidden."""
@@ -76,8 +86,10 @@ class Chain(NamedTuple):
     mask: tl.tensor
 
 
-def terms_of(problem: Problem) -> Terms:
-    inputs, softcap = problem.inputs, problem.options.softcap
+def terms_of(problem: Problem, wanted: tuple[int, ...] = ()) -> Terms:
+    """`wanted` lists the captured tensors that `slopes_of` is to cover."""
+    inputs, softcap, text = problem.inputs, problem.options.softcap, problem.options.score_mod
+    is_wild = text is not None and not is_tame(text)
     factor = softcap or problem.scale
     folded = problem.features <= FOLDABLE and factor > 2**-20  # ALiBi's slopes are divided by it.
     tensors = ("sinks", "bias", "mask", "q_descale", "k_descale", "v_descale")
@@ -89,10 +101,14 @@ def terms_of(problem: Problem) -> Terms:
         **{name: broadcast(getattr(inputs, name), problem.batch_shape) for name in tensors},
         shifts=by_row(problem.shifts, problem.batch_shape),
         dropout=dropout_of(inputs.rng_state, problem.options.dropout_p),
+        mod=mod_in(problem, SCORE_MOD, wanted),
+        MODIFIED=tl.constexpr(text is not None),
+        WILD=tl.constexpr(is_wild),
+        WILD_GAIN=tl.constexpr(is_wild and not is_shift(text)),
         FOLDED=tl.constexpr(folded),
         BARE=tl.constexpr(folded and problem.features <= UNCHANGED_SCORES),
         FILLED=tl.constexpr(problem.options.fill_masked),
-        QUICK_TANH=tl.constexpr(problem.machine.kind == "cuda" and problem.dtype != torch.float32),
+        QUICK_TANH=tl.constexpr(has_quick_tanh(problem)),
         KEY_BITS=tl.constexpr(has_key_bits(problem)),
     )
 
@@ -121,11 +137,11 @@ def modify(
 
     A kernel that applies the mask only to some tiles, by calling `masked` itself, passes False for MASKED.
     """
-    s, gain = products, 1.0
-    if terms.cap_input is not None:
-        s = tanh(s * terms.cap_input, terms.QUICK_TANH)
-        gain = 1 - s * s
-    if not terms.FOLDED:
+    s, gain = _capped(products, terms)
+    if terms.MODIFIED:
+        s, own_gain, _ = _call_mod(s, terms, head, positions)
+        gain *= own_gain
+    elif not terms.FOLDED:
         s *= terms.factor
     if terms.slopes is not None:
         query, key = positions.query, positions.key
@@ -139,9 +155,31 @@ def modify(
 
 
 @triton.jit
+def _capped(products: tl.tensor, terms: Terms) -> tuple:
+    s, gain = products, 1.0
+    if terms.cap_input is not None:
+        s = tanh(s * terms.cap_input, terms.QUICK_TANH)
+        gain = 1 - s * s
+    return s, gain
+
+
+@triton.jit
+def _call_mod(s: tl.tensor, terms: Terms, head: Head, positions: Positions) -> tuple:
+    b, h = head.sequence.batch, head.index
+    return terms.mod.FUNCTION(terms.mod, s, b, h, positions.query, positions.key, terms.factor)
+
+
+@triton.jit
+def slopes_of(products: tl.tensor, terms: Terms, head: Head, positions: Positions) -> tuple:
+    """For each load from a wanted tensor: its indices, and the score's derivative by it, before the mask."""
+    return _call_mod(_capped(products, terms)[0], terms, head, positions)[2]
+
+
+@triton.jit
 def modify_backward(ds: tl.tensor, terms: Terms, chain: Chain) -> tl.tensor:
     """From the scores' gradient to that of scale * q . k."""
-    return through_mask(ds, terms, chain) * chain.gain
+    ds = through_mask(ds, terms, chain)
+    return tl.where(ds == 0, 0.0, ds * chain.gain) if terms.WILD_GAIN else ds * chain.gain
 
 
 @triton.jit
@@ -163,20 +201,6 @@ def masked(s: tl.tensor, terms: Terms, mask: tl.tensor) -> tl.tensor:
 def survivors(terms: Terms, head: Head, positions: Positions) -> tl.tensor:
     """Of dropout."""
     return kept(terms.dropout, head.rng, positions)
-
-
-@triton.jit
-def tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
-    if QUICK:
-        # One instruction, and as accurate as fp16.
-        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    else:
-        # The closed form cancels near zero, where the series is exact to fp32.
-        x2 = x * x
-        series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835 - x2 * (1382 / 155925)))))
-        y = tl.where(x2 < 0.125, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1))
-        y = tl.where(x == x, y, x)
-    return y
 
 
 @triton.jit

@@ -30,10 +30,11 @@ class Results(NamedTuple):
     out: Strided | None  # (..., H, Sq, Dv), or None where TMA stores it
     lse: Strided  # (..., H, Sq, 1)
     lse_rest: Strided | None
+    row_max: Strided | None
 
 
 def results_of(problem: Problem, outputs: Outputs[View], out: Strided | None) -> Results:
-    return Results(out, by_row(outputs.lse, problem.batch_shape), by_row(outputs.lse_rest, problem.batch_shape))
+    return Results(out, *(by_row(x, problem.batch_shape) for x in (outputs.lse, outputs.lse_rest, outputs.row_max)))
 
 
 @triton.jit
@@ -91,6 +92,9 @@ def softmax_epilogue(
     if results.lse_rest is not None:
         at = query_origin(results.lse_rest, sequence, head) + rows * results.lse_rest.row
         tl.store(at, (row_max - lse) + log_sum * LN2, mask=live)
+    if results.row_max is not None:
+        at = query_origin(results.row_max, sequence, head) + rows * results.row_max.row
+        tl.store(at, tl.where(empty, float("-inf"), row_max * LN2 if terms.FOLDED else row_max), mask=live)
     return gain / row_sum
 
 
@@ -123,7 +127,8 @@ def shift_of(lse: tl.tensor, terms: Terms) -> tl.tensor:
 @triton.jit
 def recompute_p(s: tl.tensor, shift: tl.tensor, rest: tl.tensor, terms: Terms) -> tl.tensor:
     """The probabilities. `rest` is `lse_rest` in powers of 2."""
-    return tl.exp2(in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
+    p = tl.exp2(in_powers(s, terms) - shift if terms.FOLDED else (s - shift) * LOG2E - rest)
+    return tl.where(shift == float("inf"), 0.0, p) if terms.WILD else p
 
 
 @triton.jit

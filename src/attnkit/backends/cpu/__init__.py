@@ -4,6 +4,8 @@ parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can
 scores, and loops.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
 """
 
+from collections.abc import Sequence
+
 from attnkit.backends.cpu import cache, fused, loops, scores, tiling
 from attnkit.problem import Gradients, NewKV, Outputs, Problem, Saved
 from attnkit.runtime.machine import Machine
@@ -43,6 +45,10 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     plan.call(loops.backward, problem, problem.inputs, saved, gradients)
+
+
+def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradients: Sequence[View | None]) -> None:
+    plan.call(loops.captured_gradients, problem, problem.inputs, saved, *gradients)
 
 
 def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: View) -> None:

@@ -1,15 +1,19 @@
 """The forward, the backward and the probabilities, tile by tile."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 
 from attnkit.backends.cpu import band, fused
-from attnkit.backends.cpu.scores import Scorer, by_group, times
+from attnkit.backends.cpu.scores import Scorer, Scores, by_group, times
 from attnkit.backends.cpu.tiling import Band, Block, Tile, walk
 from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
 
 def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) -> None:
+    if outputs.row_max is not None:
+        outputs.row_max.fill_(-torch.inf)
     if inputs.cu_seqlens_q is not None:
         spare = slice(int(inputs.cu_seqlens_q[-1]), None)
         outputs.out[..., spare, :], outputs.lse[..., spare, :] = 0, -torch.inf
@@ -56,7 +60,8 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
         row_max, row_sum, total = new_max, tile_sum.addcmul_(row_sum, rescale), tile_total.addcmul_(total, rescale)
     empty, log_sum = row_sum == 0, row_sum.log()
     lse = row_max + log_sum
-    return Outputs(total.div_(row_sum.masked_fill_(empty, 1)), lse, (row_max - lse + log_sum).masked_fill_(empty, 0))
+    rest = (row_max - lse + log_sum).masked_fill_(empty, 0)
+    return Outputs(total.div_(row_sum.masked_fill_(empty, 1)), lse, rest, row_max.masked_fill_(empty, -torch.inf))
 
 
 def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gradients: Gradients[Tensor]) -> None:
@@ -67,24 +72,59 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
         None if x is None else x.zero_() if x.dtype == dtype or x is exact else torch.zeros_like(x, dtype=dtype)
         for x in gradients
     )
-    saved = saved._replace(lse=_never_empty(saved.lse))
     fuse = fused.takes(problem) and saved.dlse is None
+    with torch.autocast("cpu", enabled=False):
+        for scorer, block, mine in _backward_blocks(problem, inputs, saved, fuse):
+            _add_gradients(scorer, block, mine, sums, fuse)
+    _store(gradients, sums)
+
+
+def captured_gradients(
+    problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], *gradients: Tensor | None
+) -> None:
+    """A sum may have a term for every score, so it is kept in float64."""
+    sums = [None if x is None else torch.zeros_like(x, dtype=torch.float64) for x in gradients]
+    with torch.autocast("cpu", enabled=False):
+        for scorer, block, mine in _backward_blocks(problem, inputs, saved, False):
+            shift = _deltas(mine)[1]
+            for tile in block.tiles:
+                scores = scorer.scores(tile)
+                assert scorer.mod is not None and scores.unmodified is not None
+                ds = _score_gradient(scorer, tile, scores, mine, shift)[1]
+                scorer.mod.add_gradients(scores.unmodified, tile.rows, tile.columns, ds, sums)
+    _store(gradients, sums)
+
+
+def _backward_blocks(
+    problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], fuse: bool
+) -> Iterator[tuple[Scorer, Block, Saved[Tensor]]]:
+    """Each with its own rows of `saved`."""
+    saved = saved._replace(lse=_never_empty(saved.lse))
     # A 16-bit output's rounding would reach dq through delta, magnified by any offset that the keys share.
     redo = problem.options.whole_rows and saved.out.itemsize == 2
-    with torch.autocast("cpu", enabled=False):
-        for part, blocks in walk(problem, inputs, fuse):
-            scorer = Scorer(problem, inputs, part)
-            for block in blocks:
-                mine: Saved[Tensor] = Saved._make(
-                    None if x is None else part.of_queries(x)[..., block.rows, :].to(dtype) for x in saved
-                )
-                if redo:
-                    block = block._replace(tiles=list(block.tiles))
-                    mine = mine._replace(out=_attend(scorer, block, fused.takes(problem)).out)
-                _add_gradients(scorer, block, mine, sums, fuse)
+    for part, blocks in walk(problem, inputs, fuse):
+        scorer = Scorer(problem, inputs, part)
+        for block in blocks:
+            mine: Saved[Tensor] = Saved._make(
+                None if x is None else part.of_queries(x)[..., block.rows, :].to(problem.lse_dtype) for x in saved
+            )
+            if redo:
+                block = block._replace(tiles=list(block.tiles))
+                mine = mine._replace(out=_attend(scorer, block, fused.takes(problem)).out)
+            yield scorer, block, mine
+
+
+def _store(gradients: Sequence[Tensor | None], sums: Sequence[Tensor | None]) -> None:
     for x, total in zip(gradients, sums, strict=True):
         if x is not None and total is not None and total is not x:
             x.copy_(total)
+
+
+def _deltas(saved: Saved[Tensor]) -> tuple[Tensor, Tensor]:
+    """delta, and delta - dlse."""
+    delta = (saved.out * saved.dout).sum(-1, keepdim=True)
+    # An empty row's dlse is often NaN, having come through -inf, and 0 * NaN would spread it.
+    return delta, delta if saved.dlse is None else (delta - saved.dlse).masked_fill_(saved.lse.isinf(), 0)
 
 
 def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gradients[Tensor], fuse: bool) -> None:
@@ -92,10 +132,7 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
     part, scale = scorer.part, scorer.problem.scale
     q, dq = scorer.q[..., block.rows, :], part.of_queries(sums.dq)[..., block.rows, :]
     dk, dv = part.of_keys(sums.dk), part.of_keys(sums.dv)
-    delta = (saved.out * saved.dout).sum(-1, keepdim=True)
-    part.of_queries(sums.delta)[..., block.rows, :] = delta
-    # An empty row's dlse is often NaN, having come through -inf, and 0 * NaN would spread it.
-    shift = delta if saved.dlse is None else (delta - saved.dlse).masked_fill_(saved.lse.isinf(), 0)
+    part.of_queries(sums.delta)[..., block.rows, :], shift = _deltas(saved)
     for tile in block.tiles:
         k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
         if fuse and tile.hidden is None:
@@ -104,7 +141,13 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
             assert tile.hidden is not None
             tile_dq, tile_dk, tile_dv = band.backward(saved.dout, q, k, v, saved.out, saved.lse, tile.hidden, scale)
         else:
-            p, ds = _score_gradient(scorer, tile, saved, shift, sums.dbias)
+            scores = scorer.scores(tile, with_gain=True)
+            p, ds = _score_gradient(scorer, tile, scores, saved, shift)
+            if sums.dbias is not None:
+                share = part.of_scores(sums.dbias, tile.rows, tile.columns)
+                share += ds.sum_to_size(share.shape)
+            if scores.gain is not None:  # That of a score function may be NaN where a score is hidden.
+                ds *= scores.gain if scorer.mod is None else scores.gain.where(ds != 0, 0)
             tile_dq = times(ds, k).mul_(scale)
             tile_dk = (by_group(ds, k).mT @ by_group(q, k)).mul_(scale)
             tile_dv = by_group(p, v).mT @ by_group(saved.dout, v)
@@ -114,20 +157,15 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
 
 
 def _score_gradient(
-    scorer: Scorer, tile: Tile, saved: Saved[Tensor], shift: Tensor, dbias: Tensor | None
+    scorer: Scorer, tile: Tile, scores: Scores, saved: Saved[Tensor], shift: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The probabilities after dropout, and the gradient of the scaled products. Adds the tile's share to `dbias`."""
-    scores, keep = scorer.scores(tile, with_gain=True), scorer.keep_factors(tile)
+    """The probabilities after dropout, and the gradient of the scores before the mask."""
+    keep = scorer.keep_factors(tile)
     p = _repeated(_normalise(scores.values, saved.lse, saved.lse_rest), tile)
     dp = times(saved.dout, scorer.v[..., tile.columns, :].mT)
     ds = (dp if keep is None else dp.mul_(keep)).sub_(shift).mul_(p)
     if scores.filled is not None:
         ds.masked_fill_(scores.filled, 0)
-    if dbias is not None:
-        share = scorer.part.of_scores(dbias, tile.rows, tile.columns)
-        share += ds.sum_to_size(share.shape)
-    if scores.gain is not None:
-        ds *= scores.gain
     return p if keep is None else p.mul_(keep), ds
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.cpu import dropout, e4m3
+from attnkit.backends.cpu.mods import ScoreMod
 from attnkit.backends.cpu.parts import Part, cut
 from attnkit.backends.cpu.tiling import Tile
-from attnkit.problem import FILL, SHIFTED_SCORES, Inputs, Problem, drop_rule
+from attnkit.problem import FILL, SCORE_FUNCTIONS, SHIFTED_SCORES, Inputs, Problem, drop_rule
 
-TERMS = SHIFTED_SCORES | {"softcap", "fill_masked"}
+TERMS = SHIFTED_SCORES | SCORE_FUNCTIONS | {"softcap", "fill_masked", "row_maxima"}
 """The features that `Scorer` knows, or leaves to the loops."""
 
 
@@ -21,6 +22,8 @@ class Scores(NamedTuple):
     """Their derivative by scale * q . k, before the mask. None stands for 1."""
     filled: Tensor | None
     """True where `FILL` stands in for the score, which then has no gradient."""
+    unmodified: Tensor | None
+    """What `score_mod` was given."""
 
 
 def by_group(x: Tensor, like: Tensor) -> Tensor:
@@ -47,6 +50,7 @@ class Scorer:
             self.q, self.k, self.v, self.lost = e4m3.rounded(
                 self.q, self.k, self.v, keys, problem.features <= SHIFTED_SCORES
             )
+        self.mod = ScoreMod(problem, inputs, part) if problem.options.score_mod else None
         self.streams = None
         self.threshold, self.keep_scale = drop_rule(problem.options.dropout_p)
         if problem.options.dropout_p > 0:
@@ -75,10 +79,14 @@ class Scorer:
         rows, columns, hidden, _ = tile
         values = times(self.q[..., rows, :], self.k[..., columns, :].mT)
         values = (values if self.lost is None else values.add_(self.lost[..., rows, :])).mul_(problem.scale)
-        gain = filled = None
+        gain = filled = unmodified = None
         if cap := problem.options.softcap:
             tanh = values.div_(cap).tanh_()
             values, gain = tanh * cap, 1 - tanh.square_() if with_gain else None
+        if self.mod is not None:
+            unmodified = values
+            values, own_gain = self.mod.apply(unmodified, rows, columns, with_gain)
+            gain = gain if own_gain is None else own_gain if gain is None else gain.mul_(own_gain)
         if inputs.alibi_slopes is not None:
             positions = torch.arange(rows.start, rows.stop, device="cpu") + part.extent.offset
             distance = (positions[:, None] - torch.arange(columns.start, columns.stop, device="cpu")).abs_()
@@ -91,7 +99,7 @@ class Scorer:
             values.masked_fill_(filled, FILL)
         if hidden is not None:
             values.masked_fill_(hidden, -torch.inf)
-        return Scores(values, gain, filled)
+        return Scores(values, gain, filled, unmodified)
 
     def dropped(self, tile: Tile) -> Tensor | None:
         if self.streams is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.backends.cpu.mods import kept_by_rule
 from attnkit.backends.cpu.parts import Extent, Part, parts, spans
 from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_listed
 from attnkit.problem import MIXED, SIDE, Inputs, Problem
@@ -96,13 +97,15 @@ def _listed(problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, tile
         if len(found):
             first, stop = int(found[0]), int(found[-1]) + 1
             columns = slice(columns.start + first, columns.start + stop)
-            absent = _absent(inputs, part, own, rows, columns, counts)
+            absent = _absent(problem, inputs, part, own, rows, columns, counts)
             hidden = absent if hidden is None else absent | hidden[..., first:stop]
             repeats = counts[..., columns] if inputs.block_map is None else None
             yield Tile(rows, columns, hidden if hidden.any() else None, repeats)
 
 
-def _absent(inputs: Inputs[Tensor], part: Part, block: slice, rows: slice, columns: slice, counts: Tensor) -> Tensor:
+def _absent(
+    problem: Problem, inputs: Inputs[Tensor], part: Part, block: slice, rows: slice, columns: slice, counts: Tensor
+) -> Tensor:
     """The scores of a tile that the pattern drops. `block` is the one that holds `rows`."""
     if inputs.range_starts is not None and inputs.range_ends is not None:
         return ~kept_by_ranges(
@@ -112,6 +115,9 @@ def _absent(inputs: Inputs[Tensor], part: Part, block: slice, rows: slice, colum
         slots = part.of_scores(inputs.tile_slots, block)
         if (slots[..., columns.start // SIDE : -(-columns.stop // SIDE)] >= MIXED).any():
             return ~kept_by_bits(slots, inputs.tile_bits, rows.stop - rows.start, columns)
+    elif inputs.tile_slots is not None:
+        slots = part.of_scores(inputs.tile_slots, block).repeat_interleave(SIDE, -1)[..., columns]
+        return (counts[..., columns] == 0) | ((slots >= MIXED) & ~kept_by_rule(problem, inputs, part, rows, columns))
     return counts[..., columns] == 0
 
 

@@ -8,6 +8,7 @@ from attnkit.backends.common.split_kv import is_decode
 from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward
+from attnkit.backends.triton.captured_gradients import captured_gradients
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles
@@ -18,6 +19,7 @@ __all__ = [
     "FEATURES",
     "append",
     "backward",
+    "captured_gradients",
     "check_values",
     "declines",
     "describe",

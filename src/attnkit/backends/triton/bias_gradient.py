@@ -117,7 +117,7 @@ def portable_dbias(
     # Where all sequences have one shape, any of them tells which tiles are hidden and where the bias ends.
     ALIKE: tl.constexpr = (
         batch.query_edges is None and batch.q_offsets is None and batch.key_start is None and batch.key_end is None
-    )
+    ) and not terms.WILD  # Adding -inf would not hide a NaN.
     model = open_sequence(batch, own_plane // batch.heads)
 
     total = tl.zeros([config.QUERIES, config.KEYS], tl.float32)

@@ -1,5 +1,6 @@
 """Attention's operators. Their tensors and settings are the fields of `Inputs` and `Options`, and a few more."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -7,29 +8,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.mods import graph
+from attnkit.mods.words import words_of
 from attnkit.ops.attention import planner, rules
-from attnkit.ops.attention.schemas import schema
+from attnkit.ops.attention.schemas import LATER_TENSORS, schema
 from attnkit.ops.define import Derivative, Operator, Results
-from attnkit.problem import Saved, is_additive
+from attnkit.problem import MODS, SCORE_MOD, Saved, is_additive
 from attnkit.runtime import internals, plan_cache
 from attnkit.runtime.plan_cache import Planner, Settings, Tensors
 
+_operator = functools.partial(Operator, listed=LATER_TENSORS)
 _checks_values = internals.environment_flag("ATTNKIT_CHECK")
 
 
-def with_global_settings(q: Tensor, settings: Settings) -> Settings:
-    """They are read when a call runs, and not when it is traced."""
+def as_planned(tensors: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
+    """With the global settings, which are read when a call runs and not when it is traced, and functions' words."""
+    q = tensors["q"]
+    if "score_mod" in settings or "mask_mod" in settings:
+        tensors, settings = dict(tensors), dict(settings)
+        floats, ints = settings.pop("mod_floats", ()), settings.pop("mod_ints", ())
+        for mod in MODS:
+            if mod.text in settings:
+                own = graph.parse(settings[mod.text])
+                tensors[mod.words] = words_of(floats[: own.floats], ints[: own.ints])
+                floats, ints = floats[own.floats :], ints[own.ints :]
     if q.dtype is torch.float32 and q.is_cuda:
         settings = settings | {"tf32": torch.backends.cuda.matmul.fp32_precision == "tf32"}
-    return settings | {"check": True} if _checks_values() else settings
+    return tensors, settings | {"check": True} if _checks_values() else settings
 
 
 def _running(plan: Planner) -> Any:
-    return lambda tensors, settings: plan_cache.run(plan, tensors, with_global_settings(tensors["q"], settings))
+    return lambda tensors, settings: plan_cache.run(plan, *as_planned(tensors, settings))
 
 
 def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
-    results = plan_cache.run(planner.kvcache, tensors, with_global_settings(tensors["q"], settings))
+    results = plan_cache.run(planner.kvcache, *as_planned(tensors, settings))
     if "new_k" in tensors:
         internals.mark_written((tensors["k"], tensors["v"]))
     return results
@@ -40,6 +53,9 @@ def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> 
     want_dbias = "bias" in wanted and "bias" in tensors
     dq, dk, dv, dbias, delta = backward(tensors, settings | {"want_dbias": want_dbias})
     found = {"q": dq, "k": dk, "v": dv, "delta": delta}
+    if "score_mod" in settings and (places := tuple(at for at, x in enumerate(SCORE_MOD.tensors) if x in wanted)):
+        results = captured_backward(tensors, settings | {"wanted": places})
+        found |= {SCORE_MOD.tensors[at]: results[at] for at in places}
     if want_dbias:
         found["bias"] = dbias
     if "sinks" in wanted and "sinks" in tensors:
@@ -65,7 +81,7 @@ def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tenso
 
 
 def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]) -> dict[str, Tensor]:
-    dout, dlse, _ = incoming
+    dout, dlse = incoming[:2]
     if "out_dtype" in settings:
         settings = {name: x for name, x in settings.items() if name != "out_dtype"}
     if settings.get(
@@ -83,7 +99,7 @@ def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Col
     return gradients(tensors, {**settings, "whole_rows": True}, wanted)
 
 
-forward = Operator(
+forward = _operator(
     schema("attention", results=3),
     _running(planner.forward),
     rules.fake_forward,
@@ -94,7 +110,18 @@ forward = Operator(
 )
 """(out, lse, lse_rest)"""
 
-backward = Operator(
+forward_with_maxima = _operator(
+    schema("attention_with_maxima", results=4),
+    lambda tensors, settings: forward.run(tensors, settings | {"row_maxima": True}),
+    lambda *call: [*rules.fake_forward(*call), rules.fake_forward(*call)[1]],
+    Derivative(_save, _backward, constant=(2, 3)),
+    rules.forward_axes,
+    rules.batched,
+    rules.forward_flops,
+)
+"""(out, lse, lse_rest, row_max)"""
+
+backward = _operator(
     schema("attention_backward", ("dout", "dlse", "out", "lse", "lse_rest"), ("bool want_dbias=True",), results=5),
     _running(planner.backward),
     rules.fake_backward,
@@ -104,7 +131,21 @@ backward = Operator(
 )
 """(dq, dk, dv, dbias, delta)"""
 
-kvcache = Operator(
+captured_backward = _operator(
+    schema(
+        "attention_captured_backward",
+        ("dout", "dlse", "out", "lse", "lse_rest"),
+        ("int[]? wanted=None",),
+        results=len(SCORE_MOD.tensors),
+    ),
+    _running(planner.captured_backward),
+    rules.fake_captured_backward,
+    "attnkit does not offer a double backward: the gradients of what score_mod captures have no gradient",
+    flops=rules.forward_flops,
+)
+"""The gradient of each tensor that `score_mod` captures, if its place is in `wanted`."""
+
+kvcache = _operator(
     schema(
         "attention_with_kvcache",
         ("new_k", "new_v", "rotary_cos", "rotary_sin"),
@@ -120,7 +161,7 @@ kvcache = Operator(
 )
 """(out, lse), after the new keys and values have been written to the cache."""
 
-probabilities = Operator(
+probabilities = _operator(
     schema("attention_probs", results=1),
     _running(planner.probabilities),
     rules.fake_probabilities,

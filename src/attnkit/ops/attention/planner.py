@@ -9,7 +9,7 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.backends.dispatch import Backend
 from attnkit.ops.attention import index_values, validate
-from attnkit.problem import Gradients, Inputs, Outputs, Problem
+from attnkit.problem import SCORE_MOD, Gradients, Inputs, Outputs, Problem
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
@@ -17,9 +17,9 @@ from attnkit.runtime.view import View
 Views = dict[str, View]
 
 
-def forward(plan: Plan, views: Views, settings: Settings) -> Outputs[View]:
+def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
-    return _add_forward(plan, problem, backend)
+    return _add_forward(plan, problem, backend)[: 4 if problem.options.row_maxima else 3]
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
@@ -77,6 +77,23 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
     return gradients
 
 
+def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
+    problem = validate.problem_of(plan.machine, views, settings)
+    saved = validate.saved_of(problem, views)
+    problem, backend = _begin(plan, problem)
+    gradients = [
+        plan.empty(views[name].shape, views[name].dtype) if at in settings["wanted"] else None
+        for at, name in enumerate(SCORE_MOD.tensors)
+    ]
+    if problem.empty:
+        for view in filter(None, gradients):
+            plan.call(torch.Tensor.zero_, view)
+    else:  # The Hopper back end borrows the portable kernel.
+        owner: Any = dispatch.load("triton") if problem.machine.is_gpu else backend
+        owner.captured_gradients(plan, problem, saved, gradients)
+    return gradients
+
+
 def _begin(plan: Plan, problem: Problem, counted: bool = False) -> tuple[Problem, Backend]:
     name = dispatch.choose(problem)
     if counted:
@@ -95,7 +112,8 @@ def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View
         return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
 
     out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
-    outputs = Outputs(out=out, lse=like_lse(), lse_rest=like_lse() if problem.additive else None)
+    optional = (like_lse() if wanted else None for wanted in (problem.additive, problem.options.row_maxima))
+    outputs = Outputs(out, like_lse(), *optional)
     if problem.empty:
         plan.call(_forward_without_scores, problem.inputs, outputs)
     else:
@@ -113,3 +131,5 @@ def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch
         if inputs.cu_seqlens_q is not None:
             rows = torch.arange(outputs.lse.shape[-2], device=outputs.lse.device)[:, None]
             outputs.lse.masked_fill_(rows >= inputs.cu_seqlens_q[-1], -torch.inf)
+    if outputs.row_max is not None:
+        outputs.row_max.copy_(outputs.lse)

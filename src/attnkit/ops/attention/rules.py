@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnkit.mods.graph import BATCH, HEAD, reads
 from attnkit.ops.define import Results, stacked
 from attnkit.ops.sharding import SUMMED, Axis
-from attnkit.problem import is_additive, result_dtype
+from attnkit.problem import MASK_MOD, MODS, SCORE_MOD, is_additive, result_dtype
 from attnkit.runtime.plan_cache import Settings, Tensors
 
 LIKE_Q = ("q", "out", "dout")
@@ -31,7 +32,7 @@ LIKE_SCORES = (
 )
 BY_HEAD = ("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale")
 BY_SEQUENCE = ("q_offset", "key_start", "key_end")
-SHARED = ("rng_state", "rotary_cos", "rotary_sin", "tile_bits")
+SHARED = ("rng_state", "rotary_cos", "rotary_sin", "tile_bits", *SCORE_MOD.tensors, *MASK_MOD.tensors)
 INDICES = ("cu_seqlens_q", "cu_seqlens_k", "block_table", "cache_batch_idx")
 
 
@@ -61,6 +62,13 @@ def fake_backward(tensors: Tensors, settings: Settings) -> Results:
     )
 
 
+def fake_captured_backward(tensors: Tensors, settings: Settings) -> Results:
+    return [
+        tensors[name].new_empty(tensors[name].shape) if at in settings["wanted"] else None
+        for at, name in enumerate(SCORE_MOD.tensors)
+    ]
+
+
 def fake_probabilities(tensors: Tensors, settings: Settings) -> Results:
     lse = _like_lse(tensors["q"], settings)
     if "cu_seqlens_q" in tensors:
@@ -69,9 +77,14 @@ def fake_probabilities(tensors: Tensors, settings: Settings) -> Results:
     return [lse.new_empty(*lse.shape, tensors["k"].shape[_axes(settings)[0]])]
 
 
-def batched(tensors: Tensors, mapped: Collection[str], size: int) -> Tensors | None:
+def _is_read(settings: Settings, index: int) -> bool:
+    """Whether a function uses b, or h. A part of the call would count those from 0."""
+    return any(mod.text in settings and reads(settings[mod.text], index) for mod in MODS)
+
+
+def batched(tensors: Tensors, settings: Settings, mapped: Collection[str], size: int) -> Tensors | None:
     """The mapped axis becomes one more batch axis, unless an option counts the sequences."""
-    if "sinks" in mapped or not tensors.keys() <= {"q", "k", "v", "bias", "mask", "sinks"}:
+    if "sinks" in mapped or _is_read(settings, BATCH) or not tensors.keys() <= {"q", "k", "v", "bias", "mask", "sinks"}:
         return None
     return stacked(tensors, mapped, size, ("q", "k", "v"))
 
@@ -87,18 +100,20 @@ def _independent(tensors: Tensors, settings: Settings) -> list[tuple[dict[str, i
         scores = dict.fromkeys(LIKE_SCORES, lse - 1)
         return {**dict.fromkeys(LIKE_Q + LIKE_K, own), **dict.fromkeys(LIKE_LSE, lse), **scores, **others}, own, lse
 
-    found = [places(heads, -2, dict.fromkeys(BY_HEAD, -1))]
+    found = [] if _is_read(settings, HEAD) else [places(heads, -2, dict.fromkeys(BY_HEAD, -1))]
     if "appended" in settings and heads != -2:
         return []
     counted = [name for name in tensors if name in BY_SEQUENCE or (name in BY_HEAD and tensors[name].ndim > 1)]
-    if not any(name in tensors for name in INDICES) and (rank == 4 or not counted):
+    if not any(name in tensors for name in INDICES) and (rank == 4 or not counted) and not _is_read(settings, BATCH):
         found += [places(axis, axis + 1, dict.fromkeys(counted, 0)) for axis in range(-rank, -3)]
     return found
 
 
 def forward_axes(tensors: Tensors, settings: Settings) -> list[Axis]:
     additive = is_additive(tensors, settings)
-    return [Axis(inputs, (q, lse, lse if additive else None)) for inputs, q, lse in _independent(tensors, settings)]
+    return [
+        Axis(inputs, (q, lse, lse if additive else None, lse)) for inputs, q, lse in _independent(tensors, settings)
+    ]
 
 
 def backward_axes(tensors: Tensors, settings: Settings) -> list[Axis]:

@@ -1,7 +1,7 @@
 """The operators' schemas, made from `Inputs` and `Options`.
 
-A stored program passes its arguments by position, so those of the first release keep their places. Later tensors follow
-them, in the order of `Inputs`. Later options go by keyword.
+A stored program passes its arguments by position, so those of the first release keep their places. A schema has room
+for only 64, so later tensors share one list, in the order of `Inputs`. Later options go by keyword.
 """
 
 import typing
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attnkit.problem import Inputs, Options
+from attnkit.problem import MODS, Inputs, Options
 
 FIRST_TENSORS = (
     "q k v bias sinks mask alibi_slopes q_offset key_start key_end cu_seqlens_q cu_seqlens_k rng_state q_descale "
@@ -20,6 +20,9 @@ FIRST_OPTIONS = (
     "layout scale left right q_offset max_seqlen_q max_seqlen_k softcap dropout_p fill_masked deterministic out_dtype "
     "tf32 check backend block_q block_k fp8 appended num_splits"
 ).split()
+LATER_TENSORS = tuple(x for x in Inputs._fields if x not in (*FIRST_TENSORS, *(mod.words for mod in MODS)))
+IMPLIED = ("row_maxima",)
+"""Options that go with an operator."""
 TYPES = {str: "str", float: "float", int: "SymInt", bool: "bool", torch.dtype: "ScalarType"}
 
 
@@ -36,12 +39,11 @@ def schema(
         kind, *optional = typing.get_args(Options.__annotations__[name]) or [Options.__annotations__[name]]
         return f"{TYPES[kind]}{'?' * len(optional)} {name}{suffix}={Options._field_defaults[name]!r}"
 
-    later = [option(x, "") for x in Options._fields if x not in FIRST_OPTIONS]
+    later = [option(x, "") for x in Options._fields if x not in (*FIRST_OPTIONS, *IMPLIED)]
     arguments = [
         *map(tensor, (*FIRST_TENSORS, *tensors)),
         *(option(x, "_") for x in FIRST_OPTIONS),
         *settings,
-        *(tensor(x) for x in Inputs._fields if x not in FIRST_TENSORS),
-        *(["*", *later] if later else []),
+        *("Tensor?[]? later=None", "*", "float[]? mod_floats=None", "SymInt[]? mod_ints=None", *later),
     ]
     return f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"

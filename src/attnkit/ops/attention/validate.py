@@ -7,8 +7,24 @@ from typing import Any
 
 import torch
 
+from attnkit.mods import graph
+from attnkit.mods.symbols import LOADABLE, kind_of
 from attnkit.ops.checks import FLOATS, INDICES, MAX_LENGTH, broadcast, expect, same_device
-from attnkit.problem import BLOCKS, E4M3, LISTS, PARTIAL_TILES, Inputs, NewKV, Options, Problem, Saved, by_head
+from attnkit.problem import (
+    BLOCKS,
+    E4M3,
+    LISTS,
+    MODS,
+    PARTIAL_TILES,
+    SCORE_MOD,
+    Inputs,
+    ModFields,
+    NewKV,
+    Options,
+    Problem,
+    Saved,
+    by_head,
+)
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import Shape, View, row_major
@@ -33,7 +49,8 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
     options = options._replace(block_q=int(options.block_q), block_k=int(options.block_k))
     state = given.rng_state
     is_generator = state and machine.is_gpu and (state.dtype, state.device) == (torch.uint8, torch.device("cpu"))
-    same_device({name: x for name, x in views.items() if x is not state or not is_generator}, CALLERS_NAMES)
+    on_host = [*(mod.words for mod in MODS), *["rng_state"] * bool(is_generator)]
+    same_device({name: x for name, x in views.items() if name not in on_host}, CALLERS_NAMES)
     q, k, v = _check_qkv(machine, options, given)
     batch_shape = (_count_sequences(given),) if options.layout == "thd" else q.shape[:-3]
     bare = Problem(machine, options, Inputs(q, k, v, block_table=_table(given.block_table, batch_shape)), batch_shape)
@@ -41,6 +58,8 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
         expect(given.sinks, "sinks", FLOATS, (bare.heads,))
     if state is not None:
         expect(state, "rng_state", (torch.uint8 if is_generator else torch.int64,), (16 if is_generator else 2,))
+    for mod in MODS:
+        _check_function(bare, given, mod)
     names = _range_names(options)
     inputs = given._replace(
         q=q,
@@ -162,6 +181,25 @@ def _score_term(problem: Problem, view: View | None, name: str, dtypes: Sequence
         return None
     expect(view, name, dtypes)
     return broadcast(view, name, problem.score_shape)
+
+
+def _check_function(problem: Problem, given: Inputs[View], mod: ModFields) -> None:
+    """Its text may come from a stored program, and need not fit the tensors and numbers beside it."""
+    if (text := getattr(problem.options, mod.text)) is None:
+        return
+    function, tensors = graph.parse(text), mod.tensors_in(given)
+    for view in tensors:
+        expect(view, f"a tensor that {mod.text} captures", LOADABLE)
+    if (
+        function.nodes[function.result].kind != ("f" if mod is SCORE_MOD else "b")
+        or tuple((kind_of(x.dtype), len(x.shape)) for x in tensors) != function.tensors
+        or any(0 in x.shape for x in tensors)
+        or getattr(given, mod.words).shape[0] != 2 * (function.floats + function.ints) + 1
+    ):
+        raise ValueError(f"{mod.text} is given other tensors or numbers than it was traced with")
+    for name, size in (("sequences", problem.batch), ("queries", problem.queries), ("keys", problem.keys)):
+        if size >= graph.LIMIT:
+            raise ValueError(f"{mod.text} is given with {size} {name}; expected fewer than {graph.LIMIT}")
 
 
 def _slopes(problem: Problem, view: View | None) -> View | None:

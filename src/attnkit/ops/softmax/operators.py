@@ -39,7 +39,7 @@ def _axes(tensors: Tensors, settings: Settings) -> list[Axis]:
     return [Axis(dict.fromkeys(("x", "mask", "bias"), axis), (axis,)) for axis in range(-tensors["x"].ndim, -1)]
 
 
-def _batched(tensors: Tensors, mapped: Collection[str], size: int) -> Tensors | None:
+def _batched(tensors: Tensors, settings: Settings, mapped: Collection[str], size: int) -> Tensors | None:
     """Dropout's state is for one entry."""
     return None if "rng_state" in tensors else stacked(tensors, mapped, size, ("x",))
 

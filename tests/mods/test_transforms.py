@@ -1,0 +1,94 @@
+"""A score function under PyTorch's compiler, exporter, transforms and CUDA graphs."""
+
+import functools
+import io
+
+import pytest
+import torch
+from support.compare import assert_same, differentiate
+
+import attnkit
+from attnkit import reference
+from attnkit.ops.attention.schemas import LATER_TENSORS
+
+DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.reach = torch.nn.Parameter(torch.randn(2, 32, device=DEVICE)), 15
+
+    def forward(self, q, k, v, table=None):
+        table, reach = self.table if table is None else table, self.reach
+        return attnkit.attention(
+            q, k, v, score_mod=lambda s, b, h, i, j: s + table[h, (i - j).clamp(-reach, reach)], return_lse=True
+        )
+
+
+def inputs(length=40):
+    qkv = {name: torch.randn(2, length, 2, 64, device=DEVICE, dtype=DTYPE) for name in "qkv"}
+    return qkv | {"table": torch.randn(2, 32, device=DEVICE)}
+
+
+def assert_alike(got, want):
+    assert_same({name: x.to(DTYPE) for name, x in got.items()}, {name: x.to(DTYPE) for name, x in want.items()})
+
+
+def test_torch_compile_follows_lengths_and_numbers():
+    layer = Layer()
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    for length, layer.reach in ((40, 15), (33, 3), (21, 7)):
+        x = inputs(length)
+        assert_alike(differentiate(compiled, x, x["q"]), differentiate(layer, x, x["q"]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_the_function(strict):
+    layer, file, (*qkv, _) = Layer(), io.BytesIO(), inputs().values()
+    torch.export.save(torch.export.export(layer, tuple(qkv), strict=strict), file)
+    file.seek(0)
+    assert torch.equal(torch.export.load(file).module()(*qkv)[0], layer(*qkv)[0])
+
+
+def test_a_text_must_fit_its_tensors():
+    q, k, v, table = inputs().values()
+    with pytest.raises(ValueError, match="other tensors or numbers"):
+        torch.ops.attnkit.attention(
+            q, k, v, later=[table if x == "captured_0" else None for x in LATER_TENSORS], score_mod="load:f:2:0 5"
+        )
+
+
+def test_vmap_does_not_renumber_the_batch():
+    q, k, v = torch.randn(3, 3, 2, 9, 2, 16, dtype=torch.float64)
+    attend = functools.partial(attnkit.attention, score_mod=lambda s, b, h, i, j: s * (b + 1))
+    torch.testing.assert_close(
+        torch.vmap(attend)(q, k, v), torch.stack([attend(*x) for x in zip(q, k, v, strict=True)])
+    )
+
+
+def test_func_grad_through_work_on_a_captured_tensor():
+    q, k, v = torch.randn(3, 1, 9, 2, 16, dtype=torch.float64)
+
+    def loss(attend, logs):
+        return attend(q, k, v, score_mod=lambda s, b, h, i, j: s - logs.exp()[h] * (i - j).abs())[0].square().sum()
+
+    ours, logs = functools.partial(attnkit.attention, return_lse=True), torch.randn(2, dtype=torch.float64)
+    got, want = (torch.func.grad(functools.partial(loss, attend))(logs) for attend in (ours, reference.attention))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_the_table_anew_and_nothing_waits():
+    layer, x, graph = Layer(), inputs(), torch.cuda.CUDAGraph()
+    differentiate(layer, x, x["q"])
+    with torch.cuda.graph(graph):
+        got = differentiate(layer, x, x["q"])
+    x["table"].normal_()
+    graph.replay()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        want = differentiate(layer, x, x["q"])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_alike(got, want)
