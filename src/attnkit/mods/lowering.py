@@ -246,6 +246,7 @@ RULES.update(
     positive=_same,
     embedding=_embedding,
     __getitem__=_getitem,
+    getitem=_getitem,
 )
 SYNONYMS = {
     **{"absolute": "abs", "negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div", "clip": "clamp"},
