@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import attnkit
+from attnkit.compat.sdpa import scaled_dot_product_attention
 from attnkit.integrations._extras import require
 
 __all__ = ["Patch", "patch"]

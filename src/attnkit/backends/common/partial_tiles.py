@@ -131,12 +131,18 @@ def _shifted_words(
 
 
 @triton.jit
-def _span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, span: tl.tensor) -> tuple:
+def load_span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, span: tl.tensor) -> tuple:
     rows, starts, ends = tl.minimum(queries, partial.rows - 1), partial.starts, partial.ends
     return (
         tl.load(plane(starts, sequence.batch, head) + span * starts.column + rows * starts.row),
         tl.load(plane(ends, sequence.batch, head) + span * ends.column + rows * ends.row),
     )
+
+
+@triton.jit
+def next_span(partial: PartialTiles, span: tl.tensor) -> tl.tensor:
+    """span + 1, in a form that keeps the compilers from unrolling the loop, which would spill."""
+    return span + tl.where(partial.rows >= 0, 1, partial.columns)
 
 
 @triton.jit
@@ -152,13 +158,13 @@ def _spans_of_queries(
     partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, key: tl.tensor, KEYS: tl.constexpr
 ) -> tuple:
     """Words over the keys from `key`, for `queries` [M, 1]."""
-    words = _no_bits(queries, KEYS)
-    for span in range(partial.columns):
-        start, end = _span(partial, sequence, head, queries, span)
+    words, span = _no_bits(queries, KEYS), 0
+    while span < partial.columns:
+        start, end = load_span(partial, sequence, head, queries, span)
         joined = ()
         for word in tl.static_range(len(words)):
             joined += (words[word] | span_bits(start - key - 32 * word, end - key - 32 * word),)
-        words = joined
+        words, span = joined, next_span(partial, span)
     return words
 
 
@@ -170,7 +176,7 @@ def _spans_of_keys(
     keys = positions.key.at
     words = _no_bits(keys, offsets.shape[1])
     for span in range(partial.columns):
-        start, end = _span(partial, sequence, head, positions.query.at, span)
+        start, end = load_span(partial, sequence, head, positions.query.at, span)
         bits = tl.where((keys >= start) & (keys < end), 1 << (offsets & 31), 0)
         joined = ()
         for word in tl.static_range(len(words)):

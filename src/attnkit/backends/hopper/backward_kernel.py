@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, tile_list
+from attnkit.backends.common.partial_tiles import partial_tiles_of
 from attnkit.backends.common.schedule import FEW_WAVES, Schedule, is_uneven, plane_by_plane, schedule_of
 from attnkit.backends.common.scores import terms_of
 from attnkit.backends.common.sequences import batch_of
@@ -25,6 +26,7 @@ from attnkit.backends.hopper.tuning import backward_tiles, dq_tiles, width_of
 from attnkit.backends.hopper.wgmma import WIDEST, constant, spans_from, spans_of
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue, tile_counter
 from attnkit.backends.side_kernels.longest_first import longest_first
+from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import RowStats, prepare_rows
 from attnkit.backends.side_kernels.tile_lists import list_blocks, list_keys, list_padding, list_queries
@@ -38,6 +40,7 @@ from attnkit.runtime.view import View
 
 
 def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
+    problem = with_mask_tiles(plan, problem)
     tiles, width = backward_tiles(problem), width_of(problem)
     q, k, v, dout = (staged(plan, problem, view) for view in (*problem.qkv, saved.dout))
 
@@ -108,6 +111,7 @@ def _plan_pass(
             alive=alive,
             listed=listed,
             by_query=by_query,
+            partial=partial_tiles_of(problem),
             stats=stats,
             pieces=pieces,
             heads=problem.group // splits,

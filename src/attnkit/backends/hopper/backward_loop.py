@@ -28,7 +28,15 @@ from attnkit.backends.hopper.backward_producer import (
     query_tile,
     walk_of,
 )
-from attnkit.backends.hopper.backward_scores import Keys, has_holes, open_keys, probabilities, row_stat, tile_survivors
+from attnkit.backends.hopper.backward_scores import (
+    Keys,
+    Step,
+    has_holes,
+    open_keys,
+    probabilities,
+    row_stat,
+    tile_survivors,
+)
 from attnkit.backends.hopper.backward_wide_dkdv import dk_step, dv_step
 from attnkit.backends.hopper.channels import (
     FIRST_TURN,
@@ -82,13 +90,13 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
             keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
             for index in range(walk.last - walk.first):
                 tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
-                edge = at_edge(walk, walk.last - 1 - index) | holed
+                step = Step(tile, flags, at_edge(walk, walk.last - 1 - index) | holed)
                 if call.KEYS == 64 and GROUP == 0:
-                    dv = dv_step(call, shared, keys, k_held, dv, tile, edge, count)
+                    dv = dv_step(call, shared, keys, k_held, dv, step, count)
                 elif call.KEYS == 64:
                     dk = dk_step(call, shared, keys, v_held, dk, tile, count)
                 elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
-                    dk, dv, sent = _step(call, shared, keys, k_held, v_held, dk, dv, tile, edge, count, sent, GROUP)
+                    dk, dv, sent = _step(call, shared, keys, k_held, v_held, dk, dv, step, count, sent, GROUP)
                 else:
                     sent = _skip(call, shared, keys, count, sent, GROUP)
                 count += 1
@@ -110,8 +118,7 @@ def _step(
     v_held: gl.tuple,
     dk: gl.tuple,
     dv: gl.tuple,
-    tile: gl.tensor,
-    edge: gl.tensor,
+    step: Step,
     count: gl.tensor,
     sent: gl.tensor,
     GROUP: gl.constexpr,
@@ -120,7 +127,8 @@ def _step(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
     q, dout = slot(shared.queries, count), shared.dout.index(stage_of(shared.queries, count))
     receive(shared.queries, count)
-    if call.BANDS == 1:  # Now, since the products will keep shared memory busy.
+    shift = None
+    if call.BANDS == 1 and call.partial.rows is None:  # Early if registers allow, as shared memory will be busy.
         shift = row_stat(call, shared, count, SHIFT)
     k, v = resident(shared.keys.slots, GROUP, count, call.BANDS), resident(shared.v, GROUP, count)
     next_products = start_scores(k, q, call.k_spans, k_held)
@@ -128,10 +136,8 @@ def _step(
         next_dp = start_scores(v, dout, call.v_spans, v_held)
 
     products = warpgroup_mma_wait(len(call.v_spans) if call.BANDS == 1 else 0, deps=[next_products])
-    if call.BANDS > 1:
-        shift = row_stat(call, shared, count, SHIFT)
-    p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, GROUP)
-    keep = tile_survivors(call, keys, tile)
+    p, chain = probabilities(call, shared, keys, products, shift, step, count, GROUP)
+    keep = tile_survivors(call, keys, step.tile)
     p_operand = gl.convert_layout(dropped(p, call.terms.dropout, keep).to(dout.dtype), OPERAND)
     if call.BANDS > 1:  # There are registers for only one fp32 tile of scores at a time.
         words = packed(p, dout.dtype)
@@ -156,10 +162,7 @@ def _step(
         if call.BANDS == 1:
             next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         _share(call, shared, ds, count, GROUP)
-        if call.BANDS == 1:
-            next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        else:
-            next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
+        next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
     if call.BANDS == 1:
         dv = finished(next_dv)
     dk = finished(next_dk)

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, query_walk, step_of, tile_of
+from attnkit.backends.common.partial_tiles import PartialTiles
 from attnkit.backends.common.schedule import Schedule, Work, key_work
 from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Batch, Sequence, open_sequence
@@ -31,6 +32,7 @@ class BackwardCall(NamedTuple):
     """A pattern's queries for each key tile."""
     by_query: TileList | None
     """Either of them as the forward walks it, which gives the order of a repeatable sum."""
+    partial: PartialTiles
     stats: RowStats
     pieces: Pieces | None
     """None at wide heads."""

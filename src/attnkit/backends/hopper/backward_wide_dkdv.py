@@ -11,7 +11,7 @@ from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.scores import modify_backward
 from attnkit.backends.common.softmax import score_gradient
 from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShared
-from attnkit.backends.hopper.backward_scores import Keys, probabilities, row_stat, tile_survivors
+from attnkit.backends.hopper.backward_scores import Keys, Step, probabilities, row_stat, tile_survivors
 from attnkit.backends.hopper.channels import FIRST_TURN, arrive, meet, receive, release, slot, stage_of
 from attnkit.backends.hopper.wgmma import finished, resident, result_layout, start_scores, start_sums
 from attnkit.backends.side_kernels.row_stats import DELTA, SHIFT
@@ -24,8 +24,7 @@ def dv_step(
     keys: Keys,
     k_held: gl.tuple,
     dv: gl.tuple,
-    tile: gl.tensor,
-    edge: gl.tensor,
+    step: Step,
     count: gl.tensor,
 ) -> tuple:
     """The first warpgroup's half. What it hands over is the factor that turns dp into ds."""
@@ -36,8 +35,8 @@ def dv_step(
     products = warpgroup_mma_wait(
         0, deps=[start_scores(resident(shared.keys.slots, 0, count), q, call.k_spans, k_held)]
     )
-    p, chain = probabilities(call, shared, keys, products, shift, tile, edge, count, 0)
-    weights = dropped(p, call.terms.dropout, tile_survivors(call, keys, tile)).to(q.dtype)
+    p, chain = probabilities(call, shared, keys, products, shift, step, count, 0)
+    weights = dropped(p, call.terms.dropout, tile_survivors(call, keys, step.tile)).to(q.dtype)
     next_dv = start_sums(weights, dout, call.owned[0][1], dv)
     shared.swap.index(stage).store(modify_backward(p, call.terms, chain))
     arrive(FIRST_TURN + stage, 256)

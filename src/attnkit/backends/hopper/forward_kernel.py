@@ -25,6 +25,7 @@ from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
 from attnkit.backends.hopper.wgmma import WIDEST, tile_width
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue, open_requests
+from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
 from attnkit.runtime.cuda_driver import Descriptor
@@ -34,11 +35,11 @@ from attnkit.runtime.view import View
 
 
 def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    tiles = forward_tiles(problem)
     if not takes_fp8(problem):
-        problem = rounded(plan, problem)
+        problem = with_mask_tiles(plan, rounded(plan, problem))
         q, k, v = (staged(plan, problem, view) for view in problem.qkv)
         problem = replace(problem, inputs=problem.inputs._replace(q=q, k=k, v=v))
+    tiles = forward_tiles(problem)
     for first in range(0, problem.v_dim, WIDEST):
         v, out = (x.narrow(-1, first, min(WIDEST, problem.v_dim - first)) for x in (problem.inputs.v, outputs.out))
         _plan_columns(plan, replace(problem, inputs=problem.inputs._replace(v=v)), tiles, outputs._replace(out=out))

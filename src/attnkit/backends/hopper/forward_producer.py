@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, tile_of
+from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.schedule import Schedule, Work, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, open_sequence
@@ -43,6 +44,7 @@ class ForwardCall(NamedTuple):
     batch: Batch
     terms: Terms
     listed: TileList | None
+    partial: PartialTiles
     scales: fp8.Scales | None
     """None but in FP8."""
     k_spans: Spans
@@ -100,6 +102,7 @@ def launch_persistent(
         batch=batch_of(problem),
         terms=terms_of(problem),
         listed=list_keys(plan, problem, tiles.keys // tiles.slices),
+        partial=partial_tiles_of(problem),
         scales=scales,
         k_spans=constant(k_spans),
         v_spans=constant(v_spans),

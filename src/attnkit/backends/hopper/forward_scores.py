@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnkit.backends.common.block_ranges import FIRST_HALF, PARTIAL, Walk, at_edge, key_walk
 from attnkit.backends.common.key_bits import key_bits
+from attnkit.backends.common.partial_tiles import only_kept
 from attnkit.backends.common.positions import Positions, across, down, unsplit
 from attnkit.backends.common.schedule import Work
 from attnkit.backends.common.scores import Head, masked, modify, only_visible, open_head
@@ -87,6 +88,8 @@ def tile_scores(
     s, chain = modify(products, call.terms, rows.head, positions, bias, mask, not SOME_TILES)
     if SOME_TILES and flags & PARTIAL != 0:
         s = masked(s, call.terms, _mask(call, shared, rows, positions, start, offsets, edge, count, GROUP))
+    if call.partial.rows is not None and flags & PARTIAL != 0:
+        s = only_kept(s, call.partial, sequence, head, positions, rows.first, start, not call.batch.LATE_START)
     if edge:
         s = only_visible(s, call.batch, sequence, positions, stop)
     return s, Positions(positions.query, unsplit(positions.key)) if call.batch.LATE_START else positions, chain

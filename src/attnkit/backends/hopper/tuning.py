@@ -7,7 +7,7 @@ import torch
 from attnkit.backends.common.split_kv import mean_lengths
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import tile_width
-from attnkit.problem import BLOCKS, E4M3, PLAIN, RANGES, SHIFTED_SCORES, Problem
+from attnkit.problem import BLOCKS, E4M3, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
 
 
 class ForwardTiles(NamedTuple):
@@ -121,7 +121,7 @@ def _wastes_large_tiles(problem: Problem) -> bool:
 
 def _can_fix_reference(problem: Problem) -> bool:
     """fp16 has too little range. Where a term may put the first tile far below the rest, too many would be redone."""
-    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | {"sinks", "softcap"}
+    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | {"sinks", "softcap"}
     if problem.options.right == 0:  # ALiBi's scores then fall along the walk.
         known |= {"alibi_slopes"}
     if mask and not mask.step(-2) and mask.step(-1) and not problem.sparse:  # Its list says which tiles it changes.

@@ -103,9 +103,7 @@ def start_sums(weights: gl.tensor, b: gl.shared_memory_descriptor, spans: gl.tup
     """Issues sums + weights b, likewise. `weights` is in registers."""
     started = ()
     for at in gl.static_range(len(spans)):
-        left = weights
-        if isinstance(weights, gl.tensor):
-            left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
+        left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[at].type.layout, 2), assert_trivial=True)
         started += (warpgroup_mma(left, columns(b, spans, at), sums[at], is_async=True),)
     return started
 
