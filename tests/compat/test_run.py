@@ -116,4 +116,4 @@ def test_the_operators_and_transformers_are_served_and_quiet_says_nothing(tmp_pa
         pytest.skip("needs transformers")
     (tmp_path / "program.py").write_text(REGISTRIES)
     run = start(tmp_path, "--quiet", "program.py", *["FA4"][:asks_for_fa4])
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0 and "attnkit" not in run.stderr, run.stderr

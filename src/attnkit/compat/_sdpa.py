@@ -39,6 +39,7 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
     heads_inside: bool | None = None,
 ) -> Tensor:
     """`heads_inside` lays a four-dimensional output out as (B, S, H, D). By default that follows the query."""

@@ -120,18 +120,18 @@ def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     if choice == SDPBackend.MATH.value:
         return _as_math(tensors, options)
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
-        return _sdpa.attend(*tensors, **options | {"heads_inside": True})
+        return _sdpa.attend(*tensors, **options, heads_inside=True)
     return _shared.laid_out_like(tensors[0], _sdpa.scaled_dot_product_attention(*tensors, **options))
 
 
 def _as_math(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     """A contiguous output that may be written to, and that can be differentiated any number of times."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return _sdpa.attend(*tensors, **options | {"heads_inside": False})
+        return _sdpa.attend(*tensors, **options, heads_inside=False)
     if options["dropout_p"]:
         return _give_up("training with dropout on PyTorch's math kernel", tensors, options)
     douts: list[Tensor] = []
-    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options | {"heads_inside": False})
+    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options, heads_inside=False)
     out.register_hook(douts.append)
     return out.clone()
 

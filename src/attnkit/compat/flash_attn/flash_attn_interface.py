@@ -164,9 +164,10 @@ def flash_attn_with_kvcache(
     window = _shared.sides(window_size) or (-1, -1)
     if not isinstance(window, tuple) or len(window) != 2:
         raise TypeError(f"window_size is {window_size!r}; expected a pair")
-    new, where = (k, v, cache_seqlens, rotary_cos, rotary_sin), (cache_batch_idx, cache_leftpad, block_table)
-    options = (alibi_slopes, None, softmax_scale, causal, window[0], window[1], softcap, rotary_interleaved, num_splits)
-    out, lse = flash_attn_gpu.fwd_kvcache(q, k_cache, v_cache, *new, *where, *options)
+    tensors = (q, k_cache, v_cache, k, v, cache_seqlens, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad)
+    options = (softmax_scale, causal, window[0], window[1], softcap, rotary_interleaved, num_splits)
+    arguments = (*tensors, block_table, alibi_slopes, None, *options)
+    out, lse = flash_attn_gpu.fwd_kvcache(*arguments)
     return (out, lse) if return_softmax_lse else out
 
 
@@ -269,8 +270,8 @@ def _flash_attn_varlen_backward(
     tensors = (dout, q, k, v, out, softmax_lse, dq, dk, dv)
     where = (cu_seqlens_q, cu_seqlens_k, alibi_slopes, max_seqlen_q, max_seqlen_k)
     options = (dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap)
-    rest = (deterministic, None, rng_state)
-    return flash_attn_gpu.varlen_bwd(*tensors, *where, *options, *rest)[3]
+    arguments = (*tensors, *where, *options, deterministic, None, rng_state)
+    return flash_attn_gpu.varlen_bwd(*arguments)[3]
 
 
 # Upstream has a second name for each, and some libraries import that one as soon as they find the package.
