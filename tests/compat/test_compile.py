@@ -124,6 +124,7 @@ OF_ONE_TENSOR = {
 }
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", OF_ONE_TENSOR)
 def test_a_trace_keeps_no_length(name):

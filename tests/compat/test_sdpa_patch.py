@@ -56,7 +56,7 @@ def under_math():
 
 def forward_mode():
     with torch.autograd.forward_ad.dual_level():
-        return torch.autograd.forward_ad.unpack_dual(attend(torch.autograd.forward_ad.make_dual(*floats(2, 2, 9, 8))))
+        return torch.autograd.forward_ad.unpack_dual(attend(torch.autograd.forward_ad.make_dual(*floats(2, 9, 8))))
 
 
 def described_mask():
@@ -81,13 +81,16 @@ HANDED_BACK = {
     "the device meta": lambda: attend(torch.empty(1, 2, 5, 8, device="meta")).shape,
     "sdpa_kernel(MATH)": under_math,
     "forward mode": forward_mode,
-    "forward mode or torch.func": lambda: torch.func.hessian(lambda x: attend(x).square().sum())(floats(1, 3, 4)),
+    "forward mode or torch.func": lambda: torch.func.hessian(lambda x: attend(x).square().sum())(floats(3, 4)),
     "tensor subclasses": lambda: attend(floats(1, 2, 5, 8).as_subclass(Marked)),
     "symbolic tracing": lambda: torch.fx.symbolic_trace(Layer())(floats(1, 1, 5, 1024)),
-    "tracing for export": lambda: torch.jit.trace(attend, floats(1, 2, 5, 8), check_trace=False)(floats(1, 2, 9, 8)),
     "training with dropout": lambda: F.scaled_dot_product_attention(*leaves(*floats(3, 2, 5, 8)), dropout_p=0.3),
     "arguments that attnkit refuses": lambda: attend(floats(1, 2, 5, 0)),
-} | ({"torch.float64": lambda: attend(floats(1, 2, 5, 8).double())} if DEVICE == "cuda" else {})
+}
+if DEVICE == "cuda":
+    HANDED_BACK["torch.float64"] = lambda: attend(floats(1, 2, 5, 8).double())
+if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    HANDED_BACK["tracing"] = lambda: torch.jit.trace(attend, floats(1, 2, 5, 8), check_trace=False)(floats(1, 2, 9, 8))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -123,7 +126,8 @@ def test_a_fault_of_an_earlier_call_is_not_swallowed(monkeypatch):
 def test_torchscript_and_export_hold_pytorchs_operator():
     x = floats(1, 2, 5, 8)
     with sdpa.patch():
-        graphs = torch.jit.script(Layer()).graph, *(torch.export.export(Layer(), (x,), strict=s).graph for s in (0, 1))
+        graphs = [torch.export.export(Layer(), (x,), strict=strict).graph for strict in (False, True)]
+        graphs += [torch.jit.script(Layer()).graph] if hasattr(torch.jit, "script") else []
     assert all("scaled_dot_product_attention" in str(graph) and "attnkit" not in str(graph) for graph in graphs)
 
 

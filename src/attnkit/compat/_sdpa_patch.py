@@ -82,7 +82,7 @@ def _was_no_refusal(tensors: Tensors, options: dict[str, Any]) -> bool:
 
 def _obstacle(tensors: Tensors) -> str | None:
     q, v = tensors[0], tensors[2]
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if torch.jit.is_tracing() or _is_exporting():
         return "tracing for export"
     if not all(type(x) in PLAIN for x in tensors):
         return "tensor subclasses"
@@ -95,6 +95,12 @@ def _obstacle(tensors: Tensors) -> str | None:
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "forward mode or torch.func"
     return "sdpa_kernel(MATH)" if _math_is_asked_for() else None
+
+
+@_hand_back.untraced
+def _is_exporting() -> bool:
+    """Traced, this is True under `torch.compile` too, in torch 2.10."""
+    return torch.compiler.is_exporting()
 
 
 @_hand_back.untraced
@@ -117,7 +123,7 @@ def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
         choice = torch._fused_sdp_choice(*tensors, **options)
     except RuntimeError:  # `sdpa_kernel` has left it none
         return _sdpa.scaled_dot_product_attention(*tensors, **options)
-    if choice == SDPBackend.MATH.value:
+    if choice == SDPBackend.MATH.value or tensors[0].dim() != 4:  # for other ranks the answer can be wrong
         return _as_math(tensors, options)
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
         return _sdpa.attend(*tensors, **options, heads_inside=True)
@@ -129,7 +135,7 @@ def _as_math(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return _sdpa.attend(*tensors, **options, heads_inside=False)
     if options["dropout_p"]:
-        return _give_up("training with dropout on PyTorch's math kernel", tensors, options)
+        return _give_up("training with dropout, where it may use its math kernel", tensors, options)
     douts: list[Tensor] = []
     out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options, heads_inside=False)
     out.register_hook(douts.append)
