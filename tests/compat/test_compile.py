@@ -8,7 +8,7 @@ from attnkit.compat import flag_gems, flash_attn, rocm, sdpa, unicore
 from attnkit.compat import flash_attn_interface as fa3
 from attnkit.compat.flash_attn import cute
 from attnkit.compat.flash_attn import flash_attn_interface as interface
-from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb
+from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb, apply_rotary_emb_qkv_
 from attnkit.compat.flash_attn.utils import sparse_utils
 
 
@@ -62,6 +62,10 @@ CASES = {
     "rotary": (
         lambda q, k, v: apply_rotary_emb(q * 1, *k[0, :, :, :16].detach().unbind(1), inplace=True) + k.sum() + v.sum(),
         dense,
+    ),
+    "rotary on a leaf": (
+        lambda qkv, table: apply_rotary_emb_qkv_(qkv, *table.detach()) + table.sum(),
+        lambda: (randn(2, 9, 3, 2, 64), randn(2, 9, 16)),
     ),
     "sparse": (listed, dense),
     "sparse varlen": (listed, packed_case),

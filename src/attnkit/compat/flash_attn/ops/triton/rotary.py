@@ -39,8 +39,11 @@ def overwrite(x: Tensor, result: Tensor) -> Tensor:
     It does not for a leaf, or for one of the views that `split` or `unbind` return. Upstream writes to those unseen,
     and programs go on to use the other views, which autograd would refuse if it knew of the write.
     """
+    if (x if x._base is None else x._base).is_leaf:
+        x.detach().copy_(result.detach())
+        return result
     try:
         return x.copy_(result)
     except RuntimeError:
-        (x.detach() if (x if x._base is None else x._base).is_leaf else x.data).copy_(result.detach())
+        x.data.copy_(result.detach())
         return result
