@@ -26,7 +26,7 @@ def clamped(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def offset_of(indices: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    offset = 0
+    offset = tl.cast(0, tl.int32)
     for axis in tl.static_range(len(indices)):
         offset += clamped(indices[axis], sizes[axis]) * strides[axis]
     return offset

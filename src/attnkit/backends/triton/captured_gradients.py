@@ -68,8 +68,17 @@ class Sum(NamedTuple):
     """The first copy of its tensor's sums."""
     copies: int
     elements: Long
-    scale: tl.tensor | None
+    scale: tl.tensor
     """For integer sums, what a share is multiplied by. The pass that measures keeps its bound there."""
+    INTEGER: tl.constexpr
+    WIDE: tl.constexpr
+    """An offset takes 64 bits."""
+
+
+class Sums(NamedTuple):
+    each: tuple[Sum, ...]
+    """For the loads, in the order of `slopes_of`."""
+    MEASURE: tl.constexpr
 
 
 def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradients: Many[View | None]) -> None:
@@ -85,8 +94,9 @@ def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradien
         elements = math.prod(gradients[at].shape)
         copies = most(least(COPIED // elements, MOST_COPIES), 1)
         buffers[at] = plan.zeros((copies, *gradients[at].shape), torch.int64 if repeatable else torch.float32)
-        scale = plan.zeros((1,), torch.float32) if repeatable else None
-        sums[at] = Sum(captured_of(buffers[at].select(0)), copies, Long(elements), scale)
+        scale = (plan.zeros if repeatable else plan.unused)((1,), torch.float32)
+        flags = tl.constexpr(repeatable), tl.constexpr(elements > 2**31)
+        sums[at] = Sum(captured_of(buffers[at].select(0)), copies, Long(elements), scale, *flags)
     if not loads:
         return
 
@@ -96,14 +106,15 @@ def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradien
     schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem, wanted))
     keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
-    arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed), tuple(map(sums.get, loads)))
+    arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed))
+    each = tuple(map(sums.get, loads))
     if repeatable:
-        launch(plan, portable_dcaptured, schedule.total, *arguments, tl.constexpr(True), **launch_options(tiles))
+        launch(plan, portable_dcaptured, schedule.total, *arguments, Sums(each, tl.constexpr(True)), **launch_options(tiles))
         for own in sums.values():
             plan.call(_scale_from_bound, own.scale, schedule.total * len(loads))
-    launch(plan, portable_dcaptured, schedule.total, *arguments, tl.constexpr(False), **launch_options(tiles))
+    launch(plan, portable_dcaptured, schedule.total, *arguments, Sums(each, tl.constexpr(False)), **launch_options(tiles))
     for at, own in sums.items():
-        plan.call(_finish, gradients[at], buffers[at], own.scale)
+        plan.call(_finish, gradients[at], buffers[at], own.scale if repeatable else None)
 
 
 def _scale_from_bound(bound: Tensor, parts: int) -> None:
@@ -126,8 +137,7 @@ def portable_dcaptured(
     partial: PartialTiles,
     schedule: Schedule,
     config: Config,
-    sums: tl.tuple,
-    MEASURE: tl.constexpr,
+    sums: Sums,
 ) -> None:
     work = query_work(schedule, batch, tl.program_id(0), config.QUERIES)
     sequence, head, row = open_sequence(batch, work.sequence), work.head, work.tile * config.QUERIES
@@ -143,8 +153,8 @@ def portable_dcaptured(
 
     # For each load: an element, and each row's shares for it that have not been added yet.
     places, held = (), ()
-    for at in tl.static_range(len(sums)):
-        places += (offset_of((row * 0,) * len(sums[at].first.sizes), sums[at].first.sizes, sums[at].first.strides),)
+    for at in tl.static_range(len(sums.each)):
+        places += (tl.cast(row * 0, tl.int64 if sums.each[at].WIDE else tl.int32),)
         held += (tl.zeros([config.QUERIES], tl.float32),)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
@@ -158,31 +168,31 @@ def portable_dcaptured(
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             ds = score_gradient(recompute_p(s, shift, rest, terms), dp, delta, terms, survivors(terms, own, positions))
             slopes = slopes_of(products, terms, own, positions)
-            places, held = _take_tile(sums, places, held, through_mask(ds, terms, chain), slopes, MEASURE)
+            places, held = _take_tile(sums, places, held, through_mask(ds, terms, chain), slopes)
 
     is_sound = sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
-    for at in tl.static_range(len(sums)):
+    for at in tl.static_range(len(sums.each)):
         total = tl.sum(held[at]) * is_sound
-        if MEASURE:  # As integers, floats that are not negative keep their order, and NaN is the largest.
-            bound = sums[at].scale.to(tl.pointer_type(tl.int32))
+        if sums.MEASURE:  # As integers, floats that are not negative keep their order, and NaN is the largest.
+            bound = sums.each[at].scale.to(tl.pointer_type(tl.int32))
             tl.atomic_max(bound, tl.abs(total).to(tl.int32, bitcast=True), sem="relaxed")
         else:
-            _add(sums[at], places[at], total)
+            _add(sums.each[at], places[at], total)
 
 
 @triton.jit
 def _take_tile(
-    sums: tl.tuple, places: tl.tuple, held: tl.tuple, ds: tl.tensor, slopes: tl.tuple, MEASURE: tl.constexpr
+    sums: Sums, places: tl.tuple, held: tl.tuple, ds: tl.tensor, slopes: tl.tuple
 ) -> tuple:
     new_places, new_held = (), ()
-    for at in tl.static_range(len(sums)):
+    for at in tl.static_range(len(sums.each)):
         indices, slope = slopes[at]
         shares = ds * slope if len(slope.shape) == 0 else tl.where(ds == 0, 0.0, ds * slope)
-        if MEASURE:
+        if sums.MEASURE:
             place, kept = places[at], held[at] + tl.sum(tl.abs(shares), 1)
         else:
-            offsets = offset_of(indices, sums[at].first.sizes, sums[at].first.strides)
-            place, kept = _take_shares(sums[at], places[at], held[at], offsets, shares)
+            offsets = offset_of(indices, sums.each[at].first.sizes, sums.each[at].first.strides)
+            place, kept = _take_shares(sums.each[at], places[at], held[at], offsets, shares)
         new_places, new_held = new_places + (place,), new_held + (kept,)  # noqa: RUF005
     return new_places, new_held
 
@@ -191,7 +201,7 @@ def _take_tile(
 def _take_shares(total: Sum, place: tl.tensor, held: tl.tensor, offsets: tl.tensor, shares: tl.tensor) -> tuple:
     """`shares` is [M, N], and `offsets` broadcasts to it."""
     if len(offsets.shape) == 0:  # It depends on the batch entry and the head alone.
-        place, held = offsets, held + tl.sum(shares, 1)
+        place, held = place * 0 + offsets, held + tl.sum(shares, 1)
     elif offsets.shape[1] == 1:
         _add(total, offsets, tl.sum(shares, 1, keep_dims=True))
     elif offsets.shape[0] == 1:
@@ -211,7 +221,7 @@ def _take_shares(total: Sum, place: tl.tensor, held: tl.tensor, offsets: tl.tens
 @triton.jit
 def _add(total: Sum, offsets: tl.tensor, shares: tl.tensor) -> None:
     pointers = total.first.pointer + tl.program_id(0) % total.copies * total.elements + offsets
-    if total.scale is not None:
+    if total.INTEGER:
         scaled = shares * tl.load(total.scale)
         tl.atomic_add(pointers, (scaled + tl.where(scaled < 0, -0.5, 0.5)).to(tl.int64), shares != 0, sem="relaxed")
     else:

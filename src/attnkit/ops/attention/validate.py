@@ -190,6 +190,8 @@ def _check_function(problem: Problem, given: Inputs[View], mod: ModFields) -> No
     function, tensors = graph.parse(text), mod.tensors_in(given)
     for view in tensors:
         expect(view, f"a tensor that {mod.text} captures", LOADABLE)
+        if any(size >= 2**31 for size in view.shape):
+            raise ValueError(f"{mod.text} captures a tensor of shape {view.shape}; expected each size below 2 ** 31")
     if (
         function.nodes[function.result].kind != ("f" if mod is SCORE_MOD else "b")
         or tuple((kind_of(x.dtype), len(x.shape)) for x in tensors) != function.tensors
