@@ -56,8 +56,8 @@ class Terms(NamedTuple):
     """There is a `mod`. Triton 3.6 cannot compile `is None` of a tuple that holds a None."""
     WILD: tl.constexpr = None
     """It may give NaN where a score is hidden or does not exist: see `is_tame`."""
-    WILD_GAIN: tl.constexpr = None
-    """So may its derivative."""
+    GAINED: tl.constexpr = None
+    """Its derivative is not the constant 1."""
     FOLDED: tl.constexpr = None
     BARE: tl.constexpr = None
     """Folded, and the scores are q . k itself wherever they are not hidden."""
@@ -89,7 +89,6 @@ class Chain(NamedTuple):
 def terms_of(problem: Problem, wanted: tuple[int, ...] = ()) -> Terms:
     """`wanted` lists the captured tensors that `slopes_of` is to cover."""
     inputs, softcap, text = problem.inputs, problem.options.softcap, problem.options.score_mod
-    is_wild = text is not None and not is_tame(text)
     factor = softcap or problem.scale
     folded = problem.features <= FOLDABLE and factor > 2**-20  # ALiBi's slopes are divided by it.
     tensors = ("sinks", "bias", "mask", "q_descale", "k_descale", "v_descale")
@@ -103,8 +102,8 @@ def terms_of(problem: Problem, wanted: tuple[int, ...] = ()) -> Terms:
         dropout=dropout_of(inputs.rng_state, problem.options.dropout_p),
         mod=mod_in(problem, SCORE_MOD, wanted),
         MODIFIED=tl.constexpr(text is not None),
-        WILD=tl.constexpr(is_wild),
-        WILD_GAIN=tl.constexpr(is_wild and not is_shift(text)),
+        WILD=tl.constexpr(text is not None and not is_tame(text)),
+        GAINED=tl.constexpr(text is not None and not is_shift(text)),
         FOLDED=tl.constexpr(folded),
         BARE=tl.constexpr(folded and problem.features <= UNCHANGED_SCORES),
         FILLED=tl.constexpr(problem.options.fill_masked),
@@ -179,7 +178,7 @@ def slopes_of(products: tl.tensor, terms: Terms, head: Head, positions: Position
 def modify_backward(ds: tl.tensor, terms: Terms, chain: Chain) -> tl.tensor:
     """From the scores' gradient to that of scale * q . k."""
     ds = through_mask(ds, terms, chain)
-    return tl.where(ds == 0, 0.0, ds * chain.gain) if terms.WILD_GAIN else ds * chain.gain
+    return tl.where(ds == 0, 0.0, ds * chain.gain) if terms.WILD and terms.GAINED else ds * chain.gain
 
 
 @triton.jit
