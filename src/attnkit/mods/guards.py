@@ -5,6 +5,7 @@ tensor, a pure function or another function of which the same is true, they are 
 """
 
 import builtins
+import contextlib
 import dis
 import functools
 import math
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from attnkit.mods.lowering import RULES
 
+MOST_CODES = 1024
 MOST_VALUES = 512
 """Beyond this a trace is cheaper. It also ends the reading of a function that calls itself."""
 
@@ -95,12 +97,13 @@ def _note(x: Any, key: list[Any], tensors: list[Tensor]) -> None:
 
 
 def _note_function(function: FunctionType, owner: Any, key: list[Any], tensors: list[Tensor]) -> None:
-    code = function.__code__
-    if (reads := _reads(code, owner is not None)) is None:
+    raw, is_bound = function.__code__, owner is not None
+    code = _codes.get((id(raw), is_bound)) or _new_code(raw, is_bound)
+    if code.reads is None:
         raise _Unknown
-    key += code, owner is None
+    key.append(code)
     cells: Any = function.__closure__
-    for source, name, attributes in reads:
+    for source, name, attributes in code.reads:
         if source >= 0:
             x = cells[source].cell_contents
         elif source == SELF:
@@ -118,17 +121,27 @@ def _note_function(function: FunctionType, owner: Any, key: list[Any], tensors: 
     key.append(CodeType)
 
 
-@functools.lru_cache(1024)
-def _reads(code: CodeType, is_bound: bool) -> tuple[Read, ...] | None:
-    sources = {name: at for at, name in enumerate(code.co_freevars)}
-    if is_bound:
-        if not code.co_argcount:
-            return None
-        sources[code.co_varnames[0]] = SELF
-    try:
-        return tuple(dict.fromkeys(_scan(code, sources)))
-    except _Unknown:
-        return None
+class _Code:
+    """Stands for a code object in a key, and is far quicker to hash. `reads` is None if it may do more than read."""
+
+    def __init__(self, code: CodeType, is_bound: bool) -> None:
+        self.code = code  # Held, so that its identity stays its own.
+        sources = {name: at for at, name in enumerate(code.co_freevars)}
+        if is_bound and code.co_argcount:
+            sources[code.co_varnames[0]] = SELF
+        self.reads: tuple[Read, ...] | None = None
+        if code.co_argcount or not is_bound:
+            with contextlib.suppress(_Unknown):
+                self.reads = tuple(dict.fromkeys(_scan(code, sources)))
+
+
+_codes: dict[tuple[int, bool], _Code] = {}
+
+
+def _new_code(code: CodeType, is_bound: bool) -> _Code:
+    if len(_codes) >= MOST_CODES:
+        _codes.clear()
+    return _codes.setdefault((id(code), is_bound), _Code(code, is_bound))
 
 
 def _scan(code: CodeType, sources: dict[str, int]) -> Iterator[Read]:

@@ -109,10 +109,19 @@ def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradien
     arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed))
     each = tuple(map(sums.get, loads))
     if repeatable:
-        launch(plan, portable_dcaptured, schedule.total, *arguments, Sums(each, tl.constexpr(True)), **launch_options(tiles))
+        launch(
+            plan,
+            portable_dcaptured,
+            schedule.total,
+            *arguments,
+            Sums(each, tl.constexpr(True)),
+            **launch_options(tiles),
+        )
         for own in sums.values():
             plan.call(_scale_from_bound, own.scale, schedule.total * len(loads))
-    launch(plan, portable_dcaptured, schedule.total, *arguments, Sums(each, tl.constexpr(False)), **launch_options(tiles))
+    launch(
+        plan, portable_dcaptured, schedule.total, *arguments, Sums(each, tl.constexpr(False)), **launch_options(tiles)
+    )
     for at, own in sums.items():
         plan.call(_finish, gradients[at], buffers[at], own.scale if repeatable else None)
 
@@ -181,9 +190,7 @@ def portable_dcaptured(
 
 
 @triton.jit
-def _take_tile(
-    sums: Sums, places: tl.tuple, held: tl.tuple, ds: tl.tensor, slopes: tl.tuple
-) -> tuple:
+def _take_tile(sums: Sums, places: tl.tuple, held: tl.tuple, ds: tl.tensor, slopes: tl.tuple) -> tuple:
     new_places, new_held = (), ()
     for at in tl.static_range(len(sums.each)):
         indices, slope = slopes[at]
