@@ -63,11 +63,24 @@ def test_random_windows_in_bands(seed, monkeypatch):
     assert set(calls) == {"forward", "backward"}
 
 
+@pytest.mark.parametrize("offset", [-40, -9, 0, 1, 11, 23, 24, 60])
+@pytest.mark.parametrize("scale", [0.4, 0.0, -0.4])
+def test_causal_calls_in_the_fused_kernel(offset, scale, monkeypatch):
+    if scale > 0:
+        monkeypatch.delattr(Scorer, "scores")
+    q, (k, v) = torch.randn(3, 20, 4, 8, dtype=torch.float64), torch.randn(2, 3, 25, 2, 8, dtype=torch.float64)
+    key_range = torch.tensor([0, 6, 9]), torch.tensor([25, 17, 9])
+    for more in ({}, {"key_range": key_range}, {"sinks": torch.randn(4, dtype=torch.float64)}):
+        options = {"causal": True, "q_offset": offset, "scale": scale, **more}
+        got = attnkit.attention(q, k, v, return_lse=True, **options)
+        torch.testing.assert_close(got, attnkit.reference.attention(q, k, v, **options))
+
+
 @pytest.mark.parametrize(
     ("options", "most"),
     [
         ({"window": (128, 0)}, 0.1),
-        ({"causal": True}, 0.6),
+        ({"causal": True, "softcap": 9.0}, 0.6),
         ({"mask": torch.arange(2048) < 500}, 0.25),
         ({"mask": torch.where(torch.arange(2048) < 500, 0, -torch.inf)}, 0.25),
         ({"key_range": (None, torch.tensor([200]))}, 0.1),
@@ -80,9 +93,9 @@ def test_hidden_tiles_are_skipped(options, most, monkeypatch):
         visited.append((result := scores(scorer, tile)).values.numel())
         return result
 
-    def counted_forward(q, k, v, scale):
+    def counted_forward(q, k, v, *rest):
         visited.append(q.shape[-2] * k.shape[-2])
-        return forward(q, k, v, scale)
+        return forward(q, k, v, *rest)
 
     def counted_band(q, k, v, hidden, scale):
         visited.append(q.shape[-2] * hidden.shape[1])

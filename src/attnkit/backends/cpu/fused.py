@@ -14,10 +14,12 @@ def takes(problem: Problem) -> bool:
     return problem.features <= FEATURES and problem.dim == problem.v_dim
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1)."""
+def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> tuple[Tensor, Tensor]:
+    """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1). If `causal`, row i sees the keys up to column i."""
     group = q.shape[-3] // k.shape[-3]
-    out, lse = internals.cpu_attention(_queries(q, group), _keys(k, group), _keys(v, group), scale=scale)
+    out, lse = internals.cpu_attention(
+        _queries(q, group), _keys(k, group), _keys(v, group), is_causal=causal, scale=scale
+    )
     return out.reshape(q.shape), lse.reshape(*q.shape[:-1], 1)
 
 

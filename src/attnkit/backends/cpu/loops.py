@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnkit.backends.cpu import band, fused
 from attnkit.backends.cpu.scores import Scorer, by_group, times
-from attnkit.backends.cpu.tiling import Band, Block, Tile, walk
+from attnkit.backends.cpu.tiling import Band, Block, Tile, Triangle, forward_walk, walk
 from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
 
@@ -17,7 +17,7 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
             outputs.lse_rest[..., spare, :] = 0
     fuse = fused.takes(problem)
     with torch.autocast("cpu", enabled=False):
-        for part, blocks in walk(problem, inputs, fuse):
+        for part, blocks in forward_walk(problem, inputs, fuse):
             scorer = Scorer(problem, inputs, part)
             for block in blocks:
                 for x, result in zip(outputs, _attend(scorer, block, fuse), strict=True):
@@ -28,6 +28,9 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
 def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
     """The online softmax over one block's tiles."""
     q, sinks = scorer.q[..., block.rows, :], scorer.inputs.sinks
+    tiles = block.tiles
+    if fuse and sinks is None and isinstance(tiles, list) and len(tiles) == 1 and _is_fused(tiles[0]):
+        return Outputs(*_fused(scorer, tiles[0]), None)
     # A sink is a first key with no value. The maximum starts finite, so that -inf is never subtracted from itself.
     first = q.new_full((*q.shape[:-1], 1), -torch.inf)
     if sinks is not None:
@@ -35,13 +38,9 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
     row_max = first.clamp_min(torch.finfo(q.dtype).min)
     row_sum = (first - row_max).exp_()
     total = q.new_zeros((*q.shape[:-1], scorer.problem.v_dim))
-    for tile in block.tiles:
-        k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
-        if isinstance(tile, Band) or (fuse and tile.hidden is None):
-            hidden, scale = tile.hidden, scorer.problem.scale
-            out, lse = fused.forward(q, k, v, scale) if hidden is None else band.forward(q, k, v, hidden, scale)
-            if isinstance(tile, Band) and sinks is None:  # It is its block's only tile.
-                return Outputs(out, lse, None)
+    for tile in tiles:
+        if fuse and _is_fused(tile):
+            out, lse = _fused(scorer, tile)
             new_max = torch.maximum(row_max, lse)
             tile_sum = (lse - new_max).exp_()
             tile_total = out.mul_(tile_sum)
@@ -51,12 +50,24 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
             p = _repeated(scores.sub_(new_max).exp_(), tile)
             tile_sum = p.sum(-1, keepdim=True)
             keep = scorer.keep_factors(tile)
-            tile_total = times(p if keep is None else p.mul_(keep), v)
+            tile_total = times(p if keep is None else p.mul_(keep), scorer.v[..., tile.columns, :])
         rescale = (row_max - new_max).exp_()
         row_max, row_sum, total = new_max, tile_sum.addcmul_(row_sum, rescale), tile_total.addcmul_(total, rescale)
     empty, log_sum = row_sum == 0, row_sum.log()
     lse = row_max + log_sum
     return Outputs(total.div_(row_sum.masked_fill_(empty, 1)), lse, (row_max - lse + log_sum).masked_fill_(empty, 0))
+
+
+def _is_fused(tile: Tile) -> bool:
+    return tile.hidden is None or isinstance(tile, Band)
+
+
+def _fused(scorer: Scorer, tile: Tile) -> tuple[Tensor, Tensor]:
+    """One tile's output and LSE."""
+    q, k, v = scorer.q[..., tile.rows, :], scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
+    if tile.hidden is None:
+        return fused.forward(q, k, v, scorer.problem.scale, isinstance(tile, Triangle))
+    return band.forward(q, k, v, tile.hidden, scorer.problem.scale)
 
 
 def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gradients: Gradients[Tensor]) -> None:

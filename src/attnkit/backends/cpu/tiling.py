@@ -39,6 +39,39 @@ class Band(Tile):
     """Equal tiles down the diagonal, for band.py. `rows` and `columns` span them all, and `hidden` is that of each."""
 
 
+class Triangle(Tile):
+    """For the fused kernel's causal mode: row i of the tile sees its columns up to i. `hidden` is None."""
+
+
+def forward_walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
+    """As `walk`, but a causal part is at most one clear tile and one `Triangle`."""
+    left, right = problem.options.left, problem.options.right
+    # The kernel scales its -inf, so the scale must be positive.
+    if (
+        not wide
+        or right is None
+        or left is not None
+        or inputs.mask is not None
+        or problem.sparse
+        or problem.scale < 2**-100
+    ):
+        return walk(problem, inputs, wide)
+    return ((part, _causal_blocks(part.extent, right)) for part in parts(problem, inputs, sys.maxsize))
+
+
+def _causal_blocks(extent: Extent, right: int) -> Iterator[Block]:
+    high, start, end = extent.offset + right, extent.key_start, extent.key_end
+    first = min(max(start - high, 0), extent.queries) if start < end else extent.queries
+    if first:
+        yield Block(slice(0, first), [])
+    if first < extent.queries:
+        rows, corner = slice(first, extent.queries), first + high
+        corner = end if corner >= end - 1 else corner  # Even the first row sees every key.
+        clear = Tile(rows, slice(start, corner), None)
+        triangle = Triangle(rows, slice(corner, min(extent.queries + high, end)), None)
+        yield Block(rows, [tile for tile in (clear, triangle) if tile.columns.start < tile.columns.stop])
+
+
 def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
     """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
     options = problem.options
@@ -60,7 +93,7 @@ def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple
 def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, wide: bool) -> Iterator[Block]:
     wide = wide and inputs.mask is None and not problem.sparse
     bands = _bands(problem, part.extent, height) if wide else []
-    yield from (Block(band.rows, iter([band])) for band in bands)
+    yield from (Block(band.rows, [band]) for band in bands)
     first, stop = (bands[0].rows.start, bands[-1].rows.stop) if bands else (0, 0)
     for rows in (*spans(0, first, height), *spans(stop, part.extent.queries, height)):
         tiles = _window_tiles(problem, part.extent, rows, wide)
