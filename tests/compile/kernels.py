@@ -81,6 +81,7 @@ CALLS = {
     "ranges-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": ranges()}),
     "bits-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": bits()}),
     "bool-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S, dtype=torch.bool)}),
+    "odd-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S + 1, dtype=torch.bool)[:, 1:]}),
     "float-mask": lambda: (128, torch.bfloat16, {"mask": empty(S, S)}),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
@@ -108,6 +109,23 @@ def decoding_plans(machine, dtype):
     return [plan_for(planner.kvcache, tensors, {"interleaved": True}, machine)]
 
 
+def building_plans(machine):
+    from attnkit.mods import trace_mask_mod
+    from attnkit.mods.words import words_of
+    from attnkit.ops.patterns import gpu
+
+    documents = ints(S)
+    rule = trace_mask_mod(lambda b, h, i, j: (documents[i] == documents[j]) & (i // 7 >= j // 7), documents.device)
+    tensors = {"blocks": empty(9, dtype=torch.int64), "words": words_of(rule.floats, rule.ints), "own": documents}
+    settings = {"text": rule.text, "heads": H, "queries": S, "keys": S}
+    return [
+        *(plan_for(gpu.evaluate_rule, tensors, settings | {"packs": packs}, machine) for packs in (False, True)),
+        plan_for(gpu.sort_ranges, {"starts": ints(S, 2), "ends": ints(S, 2)}, {"keys": S}, machine),
+        plan_for(gpu.pack_blocks, {"kept": empty(9, 128, 128, dtype=torch.bool)}, {}, machine),
+        plan_for(gpu.list_slots, {"slots": ints(16, 16)}, {}, machine),
+    ]
+
+
 def describe(launch):
     from triton import knobs
 
@@ -131,6 +149,8 @@ def launches(machine, backend, call):
     caches = {"decode": torch.bfloat16, "decode-e4m3": E4M3}
     if call in caches:
         plans = decoding_plans(machine, caches[call])
+    elif call == "building":
+        plans = building_plans(machine)
     else:
         size, dtype, given = CALLS[call]()
         q = empty(B, S, H, size, dtype=dtype)

@@ -17,7 +17,7 @@ import torch
 from support.caches import check_cache, rotary_tables
 from support.compare import assert_accurate, check, describe, oracle_for, random_dout, run
 from support.guards import guarded_plans
-from support.patterns import list_pattern, map_pattern
+from support.patterns import fine_pattern, list_pattern, map_pattern
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
@@ -33,6 +33,19 @@ CACHE_FEATURES = "causal window cache_leftpad rotary alibi_slopes softcap sinks 
 def draw_length(rng, longest):
     near_a_tile_edge = 64 * rng.randint(1, max(1, longest // 64)) + rng.randint(-1, 1)
     return rng.choice([rng.randint(2, 8), rng.randint(2, longest), rng.randint(2, longest), near_a_tile_edge])
+
+
+def lift_a_key(rng, q, k, options):
+    """Puts one key's score 60 to 500 above the rest for every query, by giving it a channel of its own."""
+    scale = options["scale"] or q.shape[-1] ** -0.5
+    tokens = k.movedim(-2 if options["layout"] == "bhsd" else -3, 0)
+    q[..., 0], k[..., 0] = math.copysign(16, scale), 0
+    key = rng.choice([0, len(tokens) - 1, rng.randrange(len(tokens))])
+    tokens[key, ..., 0] = min(rng.uniform(60, 500) / (16 * abs(scale)), 2000)
+
+
+def partial_pattern(source):
+    return lambda backend, *extent: fine_pattern(backend, source, *extent)[0]
 
 
 def draw_call(rng, backend, features, dtype, dims, stores, pattern):
@@ -74,6 +87,8 @@ def draw_call(rng, backend, features, dtype, dims, stores, pattern):
     }
     options |= {name: x for name, x in values.items() if name in features}
     options["scale"] = rng.choice([None, rng.uniform(0.3 if backend.on_gpu else -1.5, 1.5) * dims[0] ** -0.5])
+    if "far_above" in features:
+        lift_a_key(rng, q, k, options)
     q, k, v, dout = (rng.choice(stores)(x) for x in (q, k, v, random_dout(q, v)))
     return (q, k, v), options | {"dout": dout, "lse_gradient": rng.random() < 0.5}
 
@@ -101,12 +116,15 @@ def attention_calls(rng, backend, guards, count):
     dims = (dim, rng.choice([dim, dim, dim, min(dim, rng.choice(sizes))]))
     patterns = [partial(map_pattern, block_q=rows, block_k=keys) for rows, keys in product((64, 128), repeat=2)]
     patterns += [partial(list_pattern, block_q=rows) for rows in (64, 128) if backend.name != "hopper"]
+    patterns += [partial_pattern(source) for source in ("function", "ranges") * 2]
     pattern = rng.choice(patterns)
     fixed = {"deterministic": rng.random() < 0.3, "out_dtype": torch.float32 if rng.random() < 0.2 else None}
     checker = check_fp8 if rng.random() < 0.2 and dtype != torch.float32 and min(dims) >= 16 else check
+    can_lift = checker is check  # e4m3 would keep nothing of the other channels.
     stores = [guards.around, *ALIGNED, *([] if backend.on_gpu else UNALIGNED)]
     for _ in range(count):
-        inputs, options = draw_call(rng, backend, features, dtype, dims, stores, pattern)
+        lifted = {"far_above"} if can_lift and rng.random() < 0.25 else set()
+        inputs, options = draw_call(rng, backend, features | lifted, dtype, dims, stores, pattern)
         checker(*inputs, **options, **fixed)
         yield describe(q=inputs[0], k=inputs[1], v=inputs[2], **options, **fixed)
 

@@ -192,7 +192,7 @@ class Pattern(Sparsity):
             visited, extent = heads._shares(keys).cpu(), (0, keys, self.lengths[0], 0)
         figure = Figure(layout="constrained")
         axes = figure.subplots()
-        axes.imshow(visited, cmap="Greys", vmin=0, vmax=1, extent=extent)
+        axes.imshow(visited.tolist(), cmap="Greys", vmin=0, vmax=1, extent=extent)
         axes.set(xlabel="key", ylabel="query", title=f"{heads.density(keys):.1%} kept")
         return figure
 

@@ -1,13 +1,22 @@
-"""Evaluates a rule, `mask_mod(b, h, i, j)`, block by block, to the slots and bits of a pattern."""
+"""Evaluates a rule, `mask_mod(b, h, i, j)`, block by block, to the slots and bits of a pattern.
 
+On a GPU, a rule that `attnkit.mods` can lower runs inside the kernel that sorts and packs. PyTorch runs all others.
+"""
+
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from attnkit.ops.patterns.operators import pack_blocks
+from attnkit.mods import Traced, trace_mask_mod
+from attnkit.mods.graph import LIMIT
+from attnkit.ops.checks import INDICES
+from attnkit.ops.define import PLAIN
+from attnkit.ops.patterns.operators import evaluate_rule, has_kernels, pack_blocks
 from attnkit.ops.selection.cpu import block_total
 from attnkit.problem import EMPTY, FULL, MIXED, SIDE
 from attnkit.runtime import internals
@@ -18,6 +27,8 @@ BlockList = tuple[Tensor, Tensor]
 
 CPU_CHUNK, GPU_CHUNK = 2**7, 2**11
 """The blocks that PyTorch evaluates at a time. An int64 for each of their scores takes 16 MiB, or 256 MiB."""
+LOWERED = (torch.bool, torch.uint8, *INDICES, torch.bfloat16, torch.float16, torch.float32)
+"""The dtypes that a lowered rule may capture. It has no fp64."""
 
 
 class Rule(NamedTuple):
@@ -29,6 +40,7 @@ class Rule(NamedTuple):
     queries: int
     keys: int
     device: torch.device
+    lowered: Traced | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -41,7 +53,10 @@ def evaluate(rule: Rule, kinds: Tensor | None = None) -> tuple[Tensor, Tensor]:
     It reads one count from the device. Where that cannot be done, every block gets a slot.
     """
     blocks = torch.arange(math.prod(rule.shape), device=rule.device)
-    if not _can_read(blocks):
+    is_plain = not (torch.compiler.is_compiling() or internals.is_watched()) and _has_memory(blocks)
+    if is_plain:
+        rule = rule._replace(lowered=_lowered(rule))
+    if not is_plain or (blocks.is_cuda and internals.is_capturing()):
         slots, bits = _pack(rule, blocks)
         slots = slots.view(rule.shape)
         return slots if kinds is None else slots.where(kinds == MIXED, kinds), bits
@@ -80,10 +95,21 @@ def _as_map(listed: BlockList, shape: tuple[int, ...]) -> Tensor:
     return count.new_zeros((*shape[:-1], shape[-1] + 1), dtype=torch.bool).scatter(-1, columns, True)[..., :-1]
 
 
-def _can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or internals.is_watched() or type(x) is not Tensor or x.is_meta:
+def _has_memory(x: Tensor) -> bool:
+    try:
+        return type(x) in PLAIN and not x.is_neg() and x.data_ptr() != 0
+    except RuntimeError:  # It has no storage.
         return False
-    return not (x.is_cuda and internals.is_capturing())
+
+
+def _lowered(rule: Rule) -> Traced | None:
+    if not has_kernels(rule.device) or max(rule.batch, rule.heads, rule.queries, rule.keys) >= LIMIT:
+        return None
+    try:
+        traced = trace_mask_mod(rule.mask_mod, rule.device)
+    except Exception:  # PyTorch can run more than we can lower, and it will raise if the rule is at fault.
+        return None
+    return traced if all(x.dtype in LOWERED and _has_memory(x) for x in traced.tensors) else None
 
 
 def _chunks(blocks: Tensor) -> tuple[Tensor, ...]:
@@ -92,6 +118,8 @@ def _chunks(blocks: Tensor) -> tuple[Tensor, ...]:
 
 def _sort(rule: Rule, blocks: Tensor) -> Tensor:
     """FULL, EMPTY or MIXED for each."""
+    if rule.lowered:
+        return evaluate_rule(rule.lowered, blocks, rule.heads, rule.queries, rule.keys, packs=False)[0]
     kinds = torch.empty_like(blocks, dtype=torch.int32)
     for chunk, own in zip(_chunks(blocks), _chunks(kinds), strict=True):
         kept = _kept(rule, chunk).flatten(1).view(torch.uint8)
@@ -101,6 +129,9 @@ def _sort(rule: Rule, blocks: Tensor) -> Tensor:
 
 def _pack(rule: Rule, blocks: Tensor) -> tuple[Tensor, Tensor]:
     """As `pack_blocks` would, if given them all."""
+    if rule.lowered and blocks.shape[0]:
+        found = evaluate_rule(rule.lowered, blocks, rule.heads, rule.queries, rule.keys, packs=True)
+        return found[0], found[1]
     slots: list[Tensor] = []
     bits, done = [], 0
     for chunk in _chunks(blocks):
@@ -124,8 +155,22 @@ def _kept(rule: Rule, blocks: Tensor) -> Tensor:
         return _checked(rule.mask_mod(b, h, i, j), b)
 
     block = torch.vmap(torch.vmap(one, (None, None, None, 0)), (None, None, 0, None))
-    with torch.no_grad():
+    is_export = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    with torch.no_grad(), _Gathering() if is_export else contextlib.nullcontext():
         return torch.vmap(block)(planes // heads, planes % heads, i, j)
+
+
+class _Gathering(TorchFunctionMode):
+    """`torch.export` would read a scalar index on the host, which under vmap has no one value."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            x, index = arguments[0], arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
+            if all(type(at) is int or (isinstance(at, Tensor) and at.ndim == 0) for at in index):
+                for at in index:
+                    x = torch.ops.aten.index(x, [at]) if isinstance(at, Tensor) else x.select(0, at)
+                return x
+        return function(*arguments, **(keywords or {}))
 
 
 def _checked(kept: Any, like: Tensor) -> Tensor:

@@ -56,9 +56,10 @@ def only_kept(
 
     `query` and `key` are its first positions, as scalars. `query` is a multiple of the tile's extent, and if ALIGNED so
     is `key`. It is right for full and empty blocks too. Scores past the pattern's lengths are the caller's to hide.
+    The axis across the tile must be as `across` made it, and not `unsplit`.
     """
     if positions.key.at.shape[0] == 1:
-        offsets = positions.key.at - key
+        columns, first = positions.key, key
         if partial.slots is None:
             words = _spans_of_queries(partial, sequence, head, positions.query.at, key, s.shape[1])
         elif ALIGNED:
@@ -66,16 +67,17 @@ def only_kept(
         else:
             words = _shifted_words(partial, sequence, head, query, positions.query.at, key, s.shape[1])
     else:
-        offsets = positions.query.at - query
+        columns, first = positions.query, query
         if partial.slots is None:
-            words = _spans_of_keys(partial, sequence, head, positions, offsets)
+            words = _spans_of_keys(partial, sequence, head, positions, query)
         else:
             slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
             words = _words(partial, slot, 1, positions.key.at, query, s.shape[1])
-    own = words[0] >> (offsets & 6)
+    lane = columns.base - first
+    own = words[0] >> lane
     for at in tl.static_range(1, len(words)):
-        own = tl.where(offsets >> 5 == at, words[at] >> (offsets & 6), own)
-    return tl.where(own & (1 << (offsets & 25)) != 0, s, float("-inf"))
+        own = tl.where(columns.step >> 5 == at, words[at] >> lane, own)
+    return tl.where(own & (1 << (columns.step & 31)) != 0, s, float("-inf"))
 
 
 @triton.jit
@@ -132,11 +134,18 @@ def _shifted_words(
 
 @triton.jit
 def _span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, span: tl.tensor) -> tuple:
-    rows, starts, ends = tl.minimum(queries, partial.rows - 1), partial.starts, partial.ends
+    """The term in `span` is 0. It stops the compiler from keeping an address for each query in registers."""
+    rows, starts, ends = tl.minimum(queries, partial.rows - 1 + (span >> 30)), partial.starts, partial.ends
     return (
         tl.load(plane(starts, sequence.batch, head) + span * starts.column + rows * starts.row),
         tl.load(plane(ends, sequence.batch, head) + span * ends.column + rows * ends.row),
     )
+
+
+@triton.jit
+def _one(partial: PartialTiles) -> tl.tensor:
+    """A step that the compiler cannot see, so that it does not unroll a loop which mostly runs once or twice."""
+    return tl.minimum(partial.columns, 1)
 
 
 @triton.jit
@@ -153,7 +162,7 @@ def _spans_of_queries(
 ) -> tuple:
     """Words over the keys from `key`, for `queries` [M, 1]."""
     words = _no_bits(queries, KEYS)
-    for span in range(partial.columns):
+    for span in range(0, partial.columns, _one(partial)):
         start, end = _span(partial, sequence, head, queries, span)
         joined = ()
         for word in tl.static_range(len(words)):
@@ -164,16 +173,16 @@ def _spans_of_queries(
 
 @triton.jit
 def _spans_of_keys(
-    partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, offsets: tl.tensor
+    partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, query: tl.tensor
 ) -> tuple:
     """Words over the queries, for keys down the rows. The loop carries those, and not a register for each score."""
-    keys = positions.key.at
-    words = _no_bits(keys, offsets.shape[1])
-    for span in range(partial.columns):
+    keys, steps, lane = positions.key.at, positions.query.step, positions.query.base - query
+    words = _no_bits(keys, steps.shape[1])
+    for span in range(0, partial.columns, _one(partial)):
         start, end = _span(partial, sequence, head, positions.query.at, span)
-        bits = tl.where((keys >= start) & (keys < end), 1 << (offsets & 31), 0)
+        bits = tl.where((keys >= start) & (keys < end), (1 << (steps & 31)) << lane, 0)
         joined = ()
         for word in tl.static_range(len(words)):
-            joined += (words[word] | tl.sum(tl.where(offsets >> 5 == word, bits, 0), 1)[:, None],)
+            joined += (words[word] | tl.sum(tl.where(steps >> 5 == word, bits, 0), 1)[:, None],)
         words = joined
     return words

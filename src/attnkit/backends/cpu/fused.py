@@ -17,9 +17,11 @@ def takes(problem: Problem) -> bool:
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> tuple[Tensor, Tensor]:
     """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1). If `causal`, row i sees the keys up to column i."""
     group = q.shape[-3] // k.shape[-3]
-    out, lse = internals.cpu_attention(
-        _queries(q, group), _keys(k, group), _keys(v, group), is_causal=causal, scale=scale
+    is_ready = group == 1 and all(
+        x.ndim == 4 and x.stride(-1) == 1 < x.shape[-1] <= min(x.stride()[:-1]) for x in (q, k, v)
     )
+    operands = (q, k, v) if is_ready else (_queries(q, group), _keys(k, group), _keys(v, group))
+    out, lse = internals.cpu_attention(*operands, is_causal=causal, scale=scale)
     return out.reshape(q.shape), lse.reshape(*q.shape[:-1], 1)
 
 

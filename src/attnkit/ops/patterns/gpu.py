@@ -6,6 +6,7 @@ import torch
 
 from attnkit.backends.side_kernels.mask_tiles import pack_mask
 from attnkit.backends.side_kernels.tile_lists import list_blocks
+from attnkit.mods.emit import mod_of
 from attnkit.ops.patterns import kernels
 from attnkit.problem import MIXED, SIDE, bits_shape
 from attnkit.runtime.launch import launch
@@ -27,6 +28,16 @@ def pack_blocks(plan: Plan, views: dict[str, View], settings: Settings) -> list[
     kept = plan.contiguous(views["kept"])
     slots, bits = plan.empty(kept.shape[:1], torch.int32), plan.zeros(bits_shape(MIXED + kept.shape[0]), torch.int32)
     pack_mask(plan, kept, slots, bits)
+    return [slots, bits]
+
+
+def evaluate_rule(plan: Plan, views: dict[str, View], settings: Settings) -> list[View | None]:
+    blocks, words, *captured = views.values()
+    slots = plan.empty(blocks.shape, torch.int32)
+    bits = plan.zeros(bits_shape(MIXED + blocks.shape[0]), torch.int32) if settings["packs"] else None
+    extent = (settings[name] for name in ("heads", "queries", "keys"))
+    arguments = (mod_of(settings["text"], captured, words), plan.contiguous(blocks), slots, bits, *extent)
+    launch(plan, kernels.evaluate_rule, blocks.shape[0], *arguments, num_warps=8)
     return [slots, bits]
 
 

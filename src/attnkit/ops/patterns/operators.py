@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from attnkit.backends import dispatch
+from attnkit.mods import Traced
+from attnkit.mods.words import words_of
 from attnkit.ops.define import Operator, Results
 from attnkit.ops.patterns import cpu
 from attnkit.ops.selection.cpu import block_total
@@ -23,6 +25,10 @@ def has_kernels(device: torch.device) -> bool:
     return dispatch.uses_triton(machine_of(device), "triton" if dispatch.forced() == "triton" else None)
 
 
+def _launch(name: str, tensors: Tensors, settings: Settings) -> Results:
+    return plan_cache.run(getattr(importlib.import_module("attnkit.ops.patterns.gpu"), name), tensors, settings)
+
+
 def _step(schema: str, fake: Callable[..., Results], by_plane: int = 0) -> Any:
     """`by_plane` counts the results, if all but the last two axes of the tensors are independent."""
     name = schema.split("(")[0]
@@ -30,7 +36,7 @@ def _step(schema: str, fake: Callable[..., Results], by_plane: int = 0) -> Any:
     def run(tensors: Tensors, settings: Settings) -> Results:
         first = next(iter(tensors.values()))
         if first.numel() and all(settings.values()) and has_kernels(first.device):
-            return plan_cache.run(getattr(importlib.import_module("attnkit.ops.patterns.gpu"), name), tensors, settings)
+            return _launch(name, tensors, settings)
         return getattr(cpu, name)(**tensors, **settings)
 
     def axes(tensors: Tensors, settings: Settings) -> list[Axis]:
@@ -59,6 +65,15 @@ def _fake_pack_blocks(kept: Tensor) -> Results:
 
 pack_blocks = _step("pack_blocks(Tensor kept) -> (Tensor, Tensor)", _fake_pack_blocks)
 """From bools (n, SIDE, SIDE), to their slots (n,) and the bits. Block i, if it is partial, has slot MIXED + i."""
+
+
+def evaluate_rule(rule: Traced, blocks: Tensor, heads: int, queries: int, keys: int, packs: bool) -> Results:
+    """What `pack_blocks` gives for some of a rule's blocks, numbered through (B, H, NQ, NK). It is a kernel alone, for
+    plain tensors. Unless it `packs`, there are no bits, and every partial block is MIXED."""
+    tensors = {"blocks": blocks, "words": words_of(rule.floats, rule.ints)}
+    tensors |= {f"captured {at}": x.detach() for at, x in enumerate(rule.tensors)}
+    settings = {"text": rule.text, "heads": heads, "queries": queries, "keys": keys, "packs": packs}
+    return _launch("evaluate_rule", tensors, settings)
 
 
 def _fake_list_slots(slots: Tensor) -> Results:
