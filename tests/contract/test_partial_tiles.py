@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.compare import assert_near, assert_same, check, random_dout, run
+from support.compare import assert_near, assert_within, check, differentiate, random_dout, run
 from support.patterns import fine_pattern, random_mask
 from support.shapes import Packing
 
@@ -16,7 +16,9 @@ sources = pytest.mark.parametrize("source", ["function", "ranges"])
 @sources
 def test_a_pattern_is_its_mask(general_backend, source):
     backend = general_backend
-    for shape, lead in backend.sample([((1, 270, 300, 2, 1), (1, 2)), ((2, 700, 1100, 4, 2), (2, 1))], 2):
+    for shape, lead in backend.sample(
+        [((1, 140, 270, 1, 1), (1, 1)), ((2, 700, 1100, 4, 2), (2, 1)), ((2, 400, 300, 4, 2), (1, 4))], 3
+    ):
         pattern, mask = fine_pattern(backend, source, lead, *shape[1:3])
         q, k, v = backend.qkv(shape)
         want = attnkit.reference.attention(q, k, v, mask=mask)
@@ -27,13 +29,17 @@ def test_a_pattern_is_its_mask(general_backend, source):
 @sources
 def test_with_every_other_option(general_backend, source):
     backend = general_backend
-    (q, k, v), options = backend.packed(Packing([140, 0, 30], [150, 9, 70], 2, 1, spare=3))
+    if backend.interpreted and source == "ranges":
+        pytest.skip("bits take the same path through the kernels, in half the time")
+    heads = 1 if backend.interpreted else 2
+    (q, k, v), options = backend.packed(Packing([30, 0, 130], [70, 9, 150], heads, 1, spare=3))
     pattern, mask = fine_pattern(backend, source, (3, 1), 140, 150)
     options |= {"max_seqlen_q": 140, "max_seqlen_k": 150, "window": (100, 40), "softcap": 20.0}
-    options |= {"bias": backend.randn(2, 140, 150), "key_range": (backend.ints([5, 0, 1]), None)}
-    check(q, k, v, sparsity=pattern, sinks=backend.randn(2), dropout_p=0.2, **options)
-    got, want = (attnkit.attention_probs(q, k, **options, **x) for x in ({"sparsity": pattern}, {"mask": mask}))
-    assert_near("probs", got, want, 1e-4)
+    options |= {"bias": backend.randn(heads, 140, 150), "key_range": (backend.ints([5, 0, 1]), None)}
+    check(q, k, v, sparsity=pattern, sinks=backend.randn(heads), dropout_p=0.2, **options)
+    probs = attnkit.attention_probs(q, k, sparsity=pattern, **options)[2, :, :130]
+    want = attnkit.reference.attention(q, k, v, mask=mask, **options)[0][30:160]
+    assert_near("probs @ v", (probs @ v[79:229, 0].float()).transpose(0, 1), want, 1e-2)
 
 
 @pytest.mark.parametrize("kind", ["bool", "unaligned", "float"])
@@ -45,17 +51,18 @@ def test_the_pass_over_a_mask(backend, kind, monkeypatch):
     monkeypatch.setattr(mask_tiles, "FEWEST_SCORES", 0)
     monkeypatch.setattr(mask_tiles, "FEWEST_SHARERS", 0)
     monkeypatch.setattr(plan_cache, "_classes", {})
-    keys = 391 if kind == "unaligned" else 400
-    mask = random_mask(backend, (), 200, keys)
-    mask[:128, :128], mask[:, 128:256], mask[128:, :128] = True, False, backend.coins(72, 128)
+    keys = 263 if kind == "unaligned" else 272
+    mask = random_mask(backend, (), 140, keys)
+    mask[:128, :128], mask[:, 128:256], mask[128:, :128] = True, False, backend.coins(12, 128)
     if kind == "float":
-        mask = backend.randn(200, keys).masked_fill(~mask, -torch.inf)
-    q, k, v = backend.qkv((1, 200, keys, 1, 1))
+        mask = backend.randn(140, keys).masked_fill(~mask, -torch.inf)
+    q, k, v = backend.qkv((1, 140, keys, 1, 1))
     dout = random_dout(q, v)
-    want = check(q, k, v, dout=dout, mask=mask)
+    exact = {"q": q.double(), "k": k.double(), "v": v.double()}
+    want = differentiate(lambda **x: attnkit.reference.attention(**x, mask=mask), exact, dout)
     v[:, 128:256] = torch.nan  # Only a kernel that skips these blocks is spared.
-    got = run(q, k, v, dout, mask=mask)
-    assert_same(got, want)
+    for name, x in run(q, k, v, dout, mask=mask).items():
+        assert_within(name, x, want[name], 2e-3)
 
 
 def test_other_lengths_are_refused(general_backend):

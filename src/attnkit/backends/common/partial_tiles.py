@@ -17,6 +17,10 @@ from attnkit.problem import Problem
 
 SIDE, WORDS = tl.constexpr(problems.SIDE), tl.constexpr(problems.SIDE // 32)
 FULL, EMPTY, MIXED = (tl.constexpr(slot) for slot in (problems.FULL, problems.EMPTY, problems.MIXED))
+HIDE = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 x; and.b32 x, $2, $3; setp.ne.u32 p, x, 0; selp.b32 $0, $1, 0xFF800000, p; }"
+)
+"""$1 if $2 has the bit $3, and else -inf. LLVM would join a tile's tests into one vector, at twice the cost."""
 
 
 class PartialTiles(NamedTuple):
@@ -29,6 +33,7 @@ class PartialTiles(NamedTuple):
     rows: int | None = None
     """NQ and NK, or Sq and R."""
     columns: int | None = None
+    NVIDIA: tl.constexpr = None
 
 
 def partial_tiles_of(problem: Problem) -> PartialTiles:
@@ -38,7 +43,9 @@ def partial_tiles_of(problem: Problem) -> PartialTiles:
     slots, starts, ends = (
         by_row(view, problem.batch_shape) for view in (inputs.tile_slots, inputs.range_starts, inputs.range_ends)
     )
-    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:])
+    return PartialTiles(
+        slots, inputs.tile_bits, starts, ends, *model.shape[-2:], tl.constexpr(problem.machine.kind == "cuda")
+    )
 
 
 @triton.jit
@@ -77,7 +84,12 @@ def only_kept(
     own = words[0] >> lane
     for at in tl.static_range(1, len(words)):
         own = tl.where(columns.step >> 5 == at, words[at] >> lane, own)
-    return tl.where(own & (1 << (columns.step & 31)) != 0, s, float("-inf"))
+    bit = 1 << (columns.step & 31)
+    if partial.NVIDIA:
+        s = tl.inline_asm_elementwise(HIDE, "=r,r,r,r", [s, own, bit], tl.float32, True, 1)
+    else:
+        s = tl.where(own & bit != 0, s, float("-inf"))
+    return s
 
 
 @triton.jit
