@@ -81,8 +81,13 @@ def _was_no_refusal(tensors: Tensors, options: dict[str, Any]) -> bool:
 
 
 def _obstacle(tensors: Tensors) -> str | None:
+    return obstacle(tensors) or ("sdpa_kernel(MATH)" if _math_is_asked_for() else None)
+
+
+def obstacle(tensors: Tensors) -> str | None:
+    """Why a patch leaves a call on (q, k, v, ...) to PyTorch, whatever its options."""
     q, v = tensors[0], tensors[2]
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if torch.jit.is_tracing() or _is_exporting():
         return "tracing for export"
     if not all(type(x) in PLAIN for x in tensors):
         return "tensor subclasses"
@@ -94,7 +99,13 @@ def _obstacle(tensors: Tensors) -> str | None:
         return f"head sizes over {MAX_HEAD_SIZE}"
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "forward mode or torch.func"
-    return "sdpa_kernel(MATH)" if _math_is_asked_for() else None
+    return None
+
+
+@_hand_back.untraced
+def _is_exporting() -> bool:
+    """Traced, this is True under `torch.compile` too, in torch 2.10."""
+    return torch.compiler.is_exporting()
 
 
 @_hand_back.untraced
@@ -117,21 +128,21 @@ def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
         choice = torch._fused_sdp_choice(*tensors, **options)
     except RuntimeError:  # `sdpa_kernel` has left it none
         return _sdpa.scaled_dot_product_attention(*tensors, **options)
-    if choice == SDPBackend.MATH.value:
+    if choice == SDPBackend.MATH.value or tensors[0].dim() != 4:  # for other ranks the answer can be wrong
         return _as_math(tensors, options)
     if choice == SDPBackend.EFFICIENT_ATTENTION.value:
-        return _sdpa.attend(*tensors, **options | {"heads_inside": True})
+        return _sdpa.attend(*tensors, **options, heads_inside=True)
     return _shared.laid_out_like(tensors[0], _sdpa.scaled_dot_product_attention(*tensors, **options))
 
 
 def _as_math(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     """A contiguous output that may be written to, and that can be differentiated any number of times."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return _sdpa.attend(*tensors, **options | {"heads_inside": False})
+        return _sdpa.attend(*tensors, **options, heads_inside=False)
     if options["dropout_p"]:
-        return _give_up("training with dropout on PyTorch's math kernel", tensors, options)
+        return _give_up("training with dropout, where it may use its math kernel", tensors, options)
     douts: list[Tensor] = []
-    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options | {"heads_inside": False})
+    out = _sdpa.attend(*_HigherOrder.apply(options, douts, *tensors), **options, heads_inside=False)
     out.register_hook(douts.append)
     return out.clone()
 

@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 
 from attnkit import problem as problems
+from attnkit.backends.common.mods import mod_in
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.sequences import Sequence
 from attnkit.backends.common.strided import Strided, by_row, plane
-from attnkit.problem import Problem
+from attnkit.mods.emit import Mod
+from attnkit.problem import MASK_MOD, Problem
 
 SIDE, WORDS = tl.constexpr(problems.SIDE), tl.constexpr(problems.SIDE // 32)
 FULL, EMPTY, MIXED = (tl.constexpr(slot) for slot in (problems.FULL, problems.EMPTY, problems.MIXED))
@@ -24,7 +26,7 @@ HIDE = tl.constexpr(
 
 
 class PartialTiles(NamedTuple):
-    """Bits, ranges or neither. Kernels ask whether `rows` is None."""
+    """Bits, ranges, a rule or none of them. Kernels ask whether `rows` is None."""
 
     slots: Strided | None = None  # (..., H, NQ, NK)
     bits: tl.tensor | None = None  # (slots, 2, SIDE, WORDS)
@@ -33,6 +35,8 @@ class PartialTiles(NamedTuple):
     rows: int | None = None
     """NQ and NK, or Sq and R."""
     columns: int | None = None
+    rule: Mod | None = None
+    """With slots, in place of the bits."""
     NVIDIA: tl.constexpr = None
 
 
@@ -43,9 +47,8 @@ def partial_tiles_of(problem: Problem) -> PartialTiles:
     slots, starts, ends = (
         by_row(view, problem.batch_shape) for view in (inputs.tile_slots, inputs.range_starts, inputs.range_ends)
     )
-    return PartialTiles(
-        slots, inputs.tile_bits, starts, ends, *model.shape[-2:], tl.constexpr(problem.machine.kind == "cuda")
-    )
+    is_nvidia = tl.constexpr(problem.machine.kind == "cuda")
+    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:], mod_in(problem, MASK_MOD), is_nvidia)
 
 
 @triton.jit
@@ -65,6 +68,27 @@ def only_kept(
     is `key`. It is right for full and empty blocks too. Scores past the pattern's lengths are the caller's to hide.
     The axis across the tile must be as `across` made it, and not `unsplit`.
     """
+    if partial.slots is not None and partial.bits is None:
+        slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
+        kept = partial.rule.FUNCTION(partial.rule, 0.0, sequence.batch, head, positions.query, positions.key)
+        kept = tl.where(slot >= MIXED, kept, tl.where(slot == FULL, True, False))
+        s = tl.where(kept, s, float("-inf"))
+    else:
+        s = _kept_by_words(s, partial, sequence, head, positions, query, key, ALIGNED)
+    return s
+
+
+@triton.jit
+def _kept_by_words(
+    s: tl.tensor,
+    partial: PartialTiles,
+    sequence: Sequence,
+    head: tl.tensor,
+    positions: Positions,
+    query: tl.tensor,
+    key: tl.tensor,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
     if positions.key.at.shape[0] == 1:
         columns, first = positions.key, key
         if partial.slots is None:
@@ -145,9 +169,8 @@ def _shifted_words(
 
 
 @triton.jit
-def _span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, span: tl.tensor) -> tuple:
-    """The term in `span` is 0. It stops the compiler from keeping an address for each query in registers."""
-    rows, starts, ends = tl.minimum(queries, partial.rows - 1 + (span >> 30)), partial.starts, partial.ends
+def load_span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, span: tl.tensor) -> tuple:
+    rows, starts, ends = tl.minimum(queries, partial.rows - 1), partial.starts, partial.ends
     return (
         tl.load(plane(starts, sequence.batch, head) + span * starts.column + rows * starts.row),
         tl.load(plane(ends, sequence.batch, head) + span * ends.column + rows * ends.row),
@@ -155,9 +178,9 @@ def _span(partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: t
 
 
 @triton.jit
-def _one(partial: PartialTiles) -> tl.tensor:
-    """A step that the compiler cannot see, so that it does not unroll a loop which mostly runs once or twice."""
-    return tl.minimum(partial.columns, 1)
+def next_span(partial: PartialTiles, span: tl.tensor) -> tl.tensor:
+    """span + 1, in a form that keeps the compilers from unrolling the loop, which would spill."""
+    return span + tl.where(partial.rows >= 0, 1, partial.columns)
 
 
 @triton.jit
@@ -173,13 +196,13 @@ def _spans_of_queries(
     partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, key: tl.tensor, KEYS: tl.constexpr
 ) -> tuple:
     """Words over the keys from `key`, for `queries` [M, 1]."""
-    words = _no_bits(queries, KEYS)
-    for span in range(0, partial.columns, _one(partial)):
-        start, end = _span(partial, sequence, head, queries, span)
+    words, span = _no_bits(queries, KEYS), 0
+    while span < partial.columns:
+        start, end = load_span(partial, sequence, head, queries, span)
         joined = ()
         for word in tl.static_range(len(words)):
             joined += (words[word] | span_bits(start - key - 32 * word, end - key - 32 * word),)
-        words = joined
+        words, span = joined, next_span(partial, span)
     return words
 
 
@@ -189,12 +212,13 @@ def _spans_of_keys(
 ) -> tuple:
     """Words over the queries, for keys down the rows. The loop carries those, and not a register for each score."""
     keys, steps, lane = positions.key.at, positions.query.step, positions.query.base - query
-    words = _no_bits(keys, steps.shape[1])
-    for span in range(0, partial.columns, _one(partial)):
-        start, end = _span(partial, sequence, head, positions.query.at, span)
+    words, span = _no_bits(keys, steps.shape[1]), 0
+    while span < partial.columns:
+        # The term in `span` is 0. It stops the compiler from keeping an address for each query in registers.
+        start, end = load_span(partial, sequence, head, positions.query.at + (span >> 30), span)
         bits = tl.where((keys >= start) & (keys < end), (1 << (steps & 31)) << lane, 0)
         joined = ()
         for word in tl.static_range(len(words)):
             joined += (words[word] | tl.sum(tl.where(steps >> 5 == word, bits, 0), 1)[:, None],)
-        words = joined
+        words, span = joined, next_span(partial, span)
     return words
