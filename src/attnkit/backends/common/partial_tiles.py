@@ -19,6 +19,10 @@ from attnkit.problem import MASK_MOD, Problem
 
 SIDE, WORDS = tl.constexpr(problems.SIDE), tl.constexpr(problems.SIDE // 32)
 FULL, EMPTY, MIXED = (tl.constexpr(slot) for slot in (problems.FULL, problems.EMPTY, problems.MIXED))
+HIDE = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 x; and.b32 x, $2, $3; setp.ne.u32 p, x, 0; selp.b32 $0, $1, 0xFF800000, p; }"
+)
+"""$1 if $2 has the bit $3, and else -inf. LLVM would join a tile's tests into one vector, at twice the cost."""
 
 
 class PartialTiles(NamedTuple):
@@ -33,6 +37,7 @@ class PartialTiles(NamedTuple):
     columns: int | None = None
     rule: Mod | None = None
     """With slots, in place of the bits."""
+    NVIDIA: tl.constexpr = None
 
 
 def partial_tiles_of(problem: Problem) -> PartialTiles:
@@ -42,7 +47,8 @@ def partial_tiles_of(problem: Problem) -> PartialTiles:
     slots, starts, ends = (
         by_row(view, problem.batch_shape) for view in (inputs.tile_slots, inputs.range_starts, inputs.range_ends)
     )
-    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:], mod_in(problem, MASK_MOD))
+    is_nvidia = tl.constexpr(problem.machine.kind == "cuda")
+    return PartialTiles(slots, inputs.tile_bits, starts, ends, *model.shape[-2:], mod_in(problem, MASK_MOD), is_nvidia)
 
 
 @triton.jit
@@ -60,14 +66,16 @@ def only_kept(
 
     `query` and `key` are its first positions, as scalars. `query` is a multiple of the tile's extent, and if ALIGNED so
     is `key`. It is right for full and empty blocks too. Scores past the pattern's lengths are the caller's to hide.
+    The axis across the tile must be as `across` made it, and not `unsplit`.
     """
     if partial.slots is not None and partial.bits is None:
         slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
         kept = partial.rule.FUNCTION(partial.rule, 0.0, sequence.batch, head, positions.query, positions.key)
         kept = tl.where(slot >= MIXED, kept, tl.where(slot == FULL, True, False))
+        s = tl.where(kept, s, float("-inf"))
     else:
-        kept = _kept_by_words(s, partial, sequence, head, positions, query, key, ALIGNED)
-    return tl.where(kept, s, float("-inf"))
+        s = _kept_by_words(s, partial, sequence, head, positions, query, key, ALIGNED)
+    return s
 
 
 @triton.jit
@@ -82,7 +90,7 @@ def _kept_by_words(
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     if positions.key.at.shape[0] == 1:
-        offsets = positions.key.at - key
+        columns, first = positions.key, key
         if partial.slots is None:
             words = _spans_of_queries(partial, sequence, head, positions.query.at, key, s.shape[1])
         elif ALIGNED:
@@ -90,16 +98,22 @@ def _kept_by_words(
         else:
             words = _shifted_words(partial, sequence, head, query, positions.query.at, key, s.shape[1])
     else:
-        offsets = positions.query.at - query
+        columns, first = positions.query, query
         if partial.slots is None:
-            words = _spans_of_keys(partial, sequence, head, positions, offsets)
+            words = _spans_of_keys(partial, sequence, head, positions, query)
         else:
             slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
             words = _words(partial, slot, 1, positions.key.at, query, s.shape[1])
-    own = words[0] >> (offsets & 6)
+    lane = columns.base - first
+    own = words[0] >> lane
     for at in tl.static_range(1, len(words)):
-        own = tl.where(offsets >> 5 == at, words[at] >> (offsets & 6), own)
-    return own & (1 << (offsets & 25)) != 0
+        own = tl.where(columns.step >> 5 == at, words[at] >> lane, own)
+    bit = 1 << (columns.step & 31)
+    if partial.NVIDIA:
+        s = tl.inline_asm_elementwise(HIDE, "=r,r,r,r", [s, own, bit], tl.float32, True, 1)
+    else:
+        s = tl.where(own & bit != 0, s, float("-inf"))
+    return s
 
 
 @triton.jit
@@ -194,16 +208,17 @@ def _spans_of_queries(
 
 @triton.jit
 def _spans_of_keys(
-    partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, offsets: tl.tensor
+    partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, query: tl.tensor
 ) -> tuple:
     """Words over the queries, for keys down the rows. The loop carries those, and not a register for each score."""
-    keys = positions.key.at
-    words = _no_bits(keys, offsets.shape[1])
-    for span in range(partial.columns):
-        start, end = load_span(partial, sequence, head, positions.query.at, span)
-        bits = tl.where((keys >= start) & (keys < end), 1 << (offsets & 31), 0)
+    keys, steps, lane = positions.key.at, positions.query.step, positions.query.base - query
+    words, span = _no_bits(keys, steps.shape[1]), 0
+    while span < partial.columns:
+        # The term in `span` is 0. It stops the compiler from keeping an address for each query in registers.
+        start, end = load_span(partial, sequence, head, positions.query.at + (span >> 30), span)
+        bits = tl.where((keys >= start) & (keys < end), (1 << (steps & 31)) << lane, 0)
         joined = ()
         for word in tl.static_range(len(words)):
-            joined += (words[word] | tl.sum(tl.where(offsets >> 5 == word, bits, 0), 1)[:, None],)
-        words = joined
+            joined += (words[word] | tl.sum(tl.where(steps >> 5 == word, bits, 0), 1)[:, None],)
+        words, span = joined, next_span(partial, span)
     return words
