@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
 from attnkit.compat import _hand_back, _sdpa, _shared
@@ -15,6 +14,7 @@ from attnkit.compat._hooks import swapped
 from attnkit.functional.arguments import autocast
 from attnkit.ops.attention.validate import MAX_HEAD_SIZE
 from attnkit.ops.checks import FLOATS
+from attnkit.runtime import internals
 
 Tensors = Any
 """The query, key and value, and then the mask if there is one."""
@@ -97,7 +97,7 @@ def obstacle(tensors: Tensors) -> str | None:
         return f"{q.dtype} on the {'GPU' if q.is_cuda else 'CPU'}"
     if q.dim() and v.dim() and max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         return f"head sizes over {MAX_HEAD_SIZE}"
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if internals.is_transformed():
         return "forward mode or torch.func"
     return None
 
@@ -125,7 +125,7 @@ def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     if torch.is_autocast_enabled(tensors[0].device.type):
         tensors = (*map(autocast, tensors[:3]), *tensors[3:])
     try:
-        choice = torch._fused_sdp_choice(*tensors, **options)
+        choice = internals.fused_sdp_choice(*tensors, **options)
     except RuntimeError:  # `sdpa_kernel` has left it none
         return _sdpa.scaled_dot_product_attention(*tensors, **options)
     if choice == SDPBackend.MATH.value or tensors[0].dim() != 4:  # for other ranks the answer can be wrong

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 import attnkit
 from attnkit.compat.sdpa import scaled_dot_product_attention
 from attnkit.integrations._extras import require
+from attnkit.runtime import internals
 
 __all__ = ["Patch", "patch"]
 
@@ -189,7 +190,7 @@ class _Catch(TorchFunctionMode):
         self.attend, self.caught = attend, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._C._nn.scaled_dot_product_attention:
+        if func in (internals.sdpa, nn.functional.scaled_dot_product_attention):  # They differ under our patch.
             func, self.caught = self.attend, True
         elif func is Tensor.unflatten:  # the compiler cannot trace the method from inside a mode
             func = torch.unflatten

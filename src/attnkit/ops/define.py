@@ -2,8 +2,7 @@
 
 An `Operator` is called with two dictionaries, of the tensors and of the settings that are present. A call on plain
 tensors, with nothing watching, runs at once. Every other call goes through `torch.ops.attnkit`, where the operator has
-its fake, meta, autograd, vmap and FLOP rules. `sharding.py` has the rule for DTensors. Without any,
-            they are replicated.
+its fake, meta, autograd, vmap and FLOP rules. `sharding.py` has the rule for DTensors.
 """
 
 import functools
@@ -85,8 +84,6 @@ class Operator:
         _LIBRARY.impl(self.name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, lambda *x, **y: self._kernel(fake, *x, **y), lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._vmap, lib=_LIBRARY)
-        if written := [at for at, x in enumerate(arguments) if x.name in self.written]:
-            _LIBRARY.impl(self.name, functools.partial(internals.functionalized, self.op, written), "Functionalize")
         if flops:
             _FLOPS[self.op.overloadpacket] = lambda *x, out_val, **y: flops(*self._by_name(x, y))
             internals.teach_flop_counter(_FLOPS)
@@ -127,7 +124,11 @@ class Operator:
         if self.list_at is not None:
             count = max([0, *[at + 1 for at, name in enumerate(self.listed) if name in tensors]])
             arguments[self.list_at] = [tensors.get(name) for name in self.listed[:count]] or None
-        results = self.op(*arguments, **{name: settings[name] for name in self.keywords if name in settings})
+        keywords = {name: settings[name] for name in self.keywords if name in settings}
+        if self.written and not is_compiling() and internals.is_functionalizing():
+            results = internals.call_functionalized(self.op, arguments, keywords)
+        else:
+            results = self.op(*arguments, **keywords)
         return (results,) if self.count == 1 else results
 
     def _by_name(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Tensors, Settings]:

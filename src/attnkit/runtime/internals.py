@@ -37,6 +37,10 @@ current_stream: Callable[[int], int] = _quick(
 is_capturing: Callable[[], bool] = _quick("_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 mark_written: Callable[[Sequence[Tensor]], None] = _quick("_increment_version", torch.autograd.graph.increment_version)
 
+sdpa = _C._nn.scaled_dot_product_attention
+fused_sdp_choice = torch._fused_sdp_choice
+assert_async = torch._assert_async
+as_plain_tensors = _C.DisableTorchFunctionSubclass
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -66,6 +70,11 @@ def _has_function_mode() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
+def is_transformed() -> bool:
+    """By `torch.func`, or by forward-mode AD."""
+    return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+
+
 def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
@@ -87,9 +96,20 @@ def grad_modes() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
 
 
-def functionalized(operator: Any, written: Sequence[int], *arguments: Any, **keywords: Any) -> Any:
-    """A kernel for `torch.func.functionalize`: the operator writes to copies, which then replace the originals."""
-    api = CppFunctionalizeAPI()
+def is_functionalizing() -> bool:
+    functorch = _C._functorch
+    return any(x.key() == functorch.TransformType.Functionalize for x in functorch.get_interpreter_stack() or ())
+
+
+def call_functionalized(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Gives an operator that writes a kernel for `torch.func.functionalize`, for one call: the compiler refuses one."""
+    with torch.library._scoped_library(operator.namespace, "FRAGMENT") as library:
+        library.impl(operator, functools.partial(_on_copies, operator), "Functionalize")
+        return operator(*arguments, **keywords)
+
+
+def _on_copies(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    api, written = CppFunctionalizeAPI(), [at for at, x in enumerate(operator._schema.arguments) if x.alias_info]
     inner = list(api.unwrap_tensors(arguments))
     with api.redispatch_to_next():
         for at in written:

@@ -45,7 +45,7 @@ def check_values(plan: Plan, problem: Problem) -> Problem:
                 (inputs.cu_seqlens_k, problem.keys, options.max_seqlen_k, k),
             )
         )
-        launch(plan, _check_edges, 1, *sides, verdicts, faults.note, problem.batch, num_warps=4)
+        launch(plan, check_edges, 1, *sides, verdicts, faults.note, problem.batch, num_warps=4)
         inputs = inputs._replace(cu_seqlens_q=q, cu_seqlens_k=inputs.cu_seqlens_k and k)
         faults = faults._replace(verdicts=verdicts)
     return replace(problem, inputs=inputs, faults=faults)
@@ -74,7 +74,7 @@ def _copy(side: Side, numbers: tl.tensor, size: tl.tensor, is_sound: tl.tensor) 
 
 
 @triton.jit
-def _check_edges(q: Side, k: Side, verdicts: tl.tensor, note: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
+def check_edges(q: Side, k: Side, verdicts: tl.tensor, note: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
     wait_for_previous(PDL)
     wrong_q, wrong_k = size + 1, size + 1
     for first in range(0, size + 1, CHUNK):

@@ -25,6 +25,7 @@ from attnkit.integrations.transformers.packing import documents_of
 from attnkit.integrations.transformers.positions import breaks_in, number_tokens, positions_of_caller
 from attnkit.integrations.transformers.ranges import Ranges, describe, present_keys
 from attnkit.integrations.transformers.rules import Rule
+from attnkit.runtime import internals
 
 # What models, autograd and the compiler ask of a tensor without reading its elements.
 _METADATA = frozenset(
@@ -129,7 +130,7 @@ class LazyMask(Tensor):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = func.__self__.__name__
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.as_plain_tensors():
             if name in _METADATA:
                 return func(*args, **kwargs)
             mask = args[0] if args else None

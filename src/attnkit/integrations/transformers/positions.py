@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
 from attnkit.integrations.transformers.packing import edges_of
+from attnkit.runtime import internals
 
 _READ = WeakTensorKeyDictionary()
 
@@ -32,7 +33,7 @@ def edges_in(positions: Tensor, present: Tensor | None, batch: int) -> Tensor | 
     """None if each row is one document."""
     breaks = breaks_in(positions, present, batch)
     if is_tracing(breaks):
-        torch._assert_async(
+        internals.assert_async(
             ~breaks.any(), "position_ids hold packed documents; in a graph, attnkit needs cu_seq_lens_q to part them"
         )
         return None

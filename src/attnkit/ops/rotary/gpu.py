@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from attnkit.backends.common.strided import Strided, strided
-from attnkit.backends.side_kernels.check_edges import Side, _check_edges
+from attnkit.backends.side_kernels.check_edges import Side, check_edges
 from attnkit.ops.rotary import kernels
 from attnkit.ops.rotary.problem import Rotation
 from attnkit.runtime.compiler import Long
@@ -49,5 +49,5 @@ def _checked(plan: Plan, edges: View, total: int) -> tuple[View, View, int]:
     buffer = plan.empty((2, cdiv(count + 2, 4) * 4), torch.int32)
     copy, verdicts = buffer.select(0), buffer.select(1)
     side = Side(edges, Long(edges.strides[0]), total, total, copy)
-    launch(plan, _check_edges, 1, side, None, verdicts, plan.fault_note, count, num_warps=4)
+    launch(plan, check_edges, 1, side, None, verdicts, plan.fault_note, count, num_warps=4)
     return copy, verdicts, count
