@@ -134,6 +134,13 @@ def test_a_mask_is_converted_again_only_after_a_change(monkeypatch):
             mask.kv_num_blocks[..., 0] -= 1
 
 
+def test_a_mask_first_used_in_inference_mode_can_be_trained_with():
+    x, mask = qkv(), at_odds(DEVICE)
+    with torch.inference_mode():
+        flex_attention(**x, block_mask=mask, enable_gqa=True)
+    check(flex_attention, x, mask)
+
+
 def test_a_rule_that_only_pytorch_can_evaluate():
     ends = torch.tensor([40, 200], device=DEVICE)
     mask = theirs.create_block_mask(lambda b, h, i, j: (i >= ends).sum() == (j >= ends).sum(), 1, 1, 150, 300, DEVICE)

@@ -14,8 +14,9 @@ import tempfile
 import torch
 
 from attnkit.functional.arguments import parse
+from attnkit.mods import trace_mask_mod
 from attnkit.ops.attention import operators, planner, rules
-from attnkit.problem import E4M3
+from attnkit.problem import E4M3, Sparsity
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import plan_for
 from attnkit.sparse import Pattern
@@ -73,6 +74,14 @@ def gated(gains, by_query, by_key):
     return lambda s, b, h, i, j: s * gains[h] * by_query[b, i].sigmoid() + by_key[h, j // 16]
 
 
+def flex():
+    """As a compiled program passes a `BlockMask`."""
+    ids, slopes, slots = empty(S, dtype=torch.int64), empty(H), ints(S // 128, S // 128)
+    rule = trace_mask_mod(lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i), ids.device)
+    sparsity = Sparsity(128, 128, blocks(128, 128)._tensors | {"tile_slots": slots}, (S, S), rule)
+    return {"sparsity": sparsity, "score_mod": lambda s, b, h, i, j: torch.tanh(s / 9) - slopes[h] * ((i - j) // 3)}
+
+
 # The head size, the dtype and the options.
 CALLS = {
     "plain": lambda: (128, torch.bfloat16, {"causal": True}),
@@ -103,6 +112,7 @@ CALLS = {
         torch.float16,
         {"score_mod": gated(empty(H), empty(B, S), empty(H, S)), "deterministic": True},
     ),
+    "flex": lambda: (128, torch.bfloat16, flex()),
     "fp8": lambda: (128, torch.bfloat16, {"precision": "fp8"}),
 }
 

@@ -49,6 +49,17 @@ def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
     assert names.count("portable_dbias") == names.count("portable_probabilities") == 2
 
 
+@pytest.mark.parametrize(("card", "call"), [("sm_86", "table"), ("gfx942", "gated")])
+def test_a_score_function_and_its_gradients_fit(card, call):
+    assert "portable_dcaptured" in {kernel["name"] for kernel in compiled(card, "triton", call)}
+
+
+@pytest.mark.hopper
+def test_hopper_takes_a_score_function_and_a_rule():
+    kernels = [kernel for kernel in compiled("sm_90", "hopper", "flex") if kernel["name"].startswith("hopper_")]
+    assert len(kernels) == 2 and all(0 < 2 * kernel["waits"] < kernel["products"] for kernel in kernels), kernels
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     "calls", [("plain", "narrow", "odd", "pair", "fp8"), ("wide", "wide-terms", "terms", "blocks")], ids="-".join

@@ -9,7 +9,7 @@ import torch
 
 from attnkit.backends import dispatch
 from attnkit.functional.arguments import parse
-from attnkit.ops.attention import validate
+from attnkit.ops.attention import operators, validate
 from attnkit.problem import E4M3
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import views_of
@@ -39,6 +39,7 @@ CALLS = {
     "causal, window, key_range": lambda: call(causal=True, window=(9, 0), key_range=(ints(1), ints(1))),
     "mask, bias": lambda: call(mask=ints(128).bool(), bias=torch.zeros(128, 128)),
     "softcap, ALiBi, sinks": lambda: call(softcap=9.0, alibi_slopes=torch.ones(2), sinks=torch.ones(2)),
+    "score_mod": lambda: call(score_mod=lambda s, b, h, i, j: s * h),
     "dropout": lambda: call(dropout_p=0.1, rng_state=ints(2).long()),
     "deterministic": lambda: call(deterministic=True),
     "block maps": lambda: call(sparsity=Pattern.from_block_map(ints(1, 2))),
@@ -55,6 +56,7 @@ CALLS = {
 
 def takes(name, tensors, settings):
     """Past validation, which refuses fp64 on a GPU before any back end is asked."""
+    tensors, settings = operators.as_planned(tensors, settings)
     problem = validate.problem_of(Machine("cpu"), views_of(tensors), settings | {"backend": name})
     problem = replace(problem, machine=Machine("cpu") if name == "cpu" else H100)
     backend = dispatch.load(name)

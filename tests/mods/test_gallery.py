@@ -1,4 +1,5 @@
 import pathlib
+import re
 import runpy
 
 import pytest
@@ -6,7 +7,8 @@ import torch
 
 from attnkit.mods import evaluate, trace_mask_mod
 
-GALLERY = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples" / "mask_gallery.py"))
+ROOT = pathlib.Path(__file__).parents[2]
+GALLERY = runpy.run_path(str(ROOT / "examples" / "mask_gallery.py"))
 
 
 @pytest.mark.parametrize("name", GALLERY["MASKS"])
@@ -23,3 +25,10 @@ def test_it_draws_and_times_each_mask(tmp_path, capsys):
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[1].strip() for row in rows] == [*GALLERY["MASKS"]] and all(float(row[3]) > 0 for row in rows)
     assert (tmp_path / "gallery.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_manuals_code_runs():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "programmable.md").read_text("utf-8"), re.S):
+        exec(code, names)
+    assert names["table"].grad.any()

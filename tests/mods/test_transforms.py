@@ -67,6 +67,12 @@ def test_vmap_does_not_renumber_the_batch():
     )
 
 
+def test_vmap_over_a_captured_tensor_alone():
+    (*qkv, _), tables = inputs().values(), torch.randn(3, 2, 32, device=DEVICE)
+    attend = functools.partial(Layer(), *qkv)
+    assert torch.equal(torch.vmap(attend)(tables)[0], torch.stack([attend(table)[0] for table in tables]))
+
+
 def test_func_grad_through_work_on_a_captured_tensor():
     q, k, v = torch.randn(3, 1, 9, 2, 16, dtype=torch.float64)
 

@@ -186,3 +186,7 @@ def decode(q, k, v, new, lengths):
 
 def topk_attention(q, k, v):
     return attnkit.attention(q, k, v, sparsity=attnkit.sparse.topk_blocks(q, k, 0.5, block_q=64))
+
+
+def tilted(score, b, h, i, j):
+    return score * (1 + h / 8) - (i - j).abs() / (9 + b)

@@ -88,6 +88,10 @@ def test_results_and_gradients(ranks, method, case):
     check(ranks, method, inputs, zigzag=(ranks.size == 4) == (list(CASES).index(case) % 2 == 0), **options)
 
 
+def test_ulysses_gives_a_score_function_the_whole_calls_heads(ranks):
+    check(ranks, "ulysses_attention", qkv(), zigzag=True, score_mod=jobs.tilted)
+
+
 def test_ulysses_takes_a_packed_mask_and_bias(ranks):
     terms = {"bias": randn(8, 40, 40), "mask": randn(2, 1, 1, 40) > -1, "max_seqlen_q": 40, "max_seqlen_k": 40}
     check(ranks, "ulysses_attention", qkv(batch=()), **packed(16, S), **terms)

@@ -79,6 +79,11 @@ def test_a_bad_argument_is_named(ranks, method, keywords, kind, pattern):
     assert_all_raise(ranks, kind, pattern, jobs.call, [(method, keywords)] * ranks.size)
 
 
+def test_a_ring_refuses_a_score_function(ranks):
+    calls = [("ring_attention", shards(score_mod=jobs.tilted))] * ranks.size
+    assert_all_raise(ranks, TypeError, "score_mod is not an option of ring_attention", jobs.call, calls)
+
+
 def test_ulysses_needs_heads_that_the_ranks_divide(ranks):
     calls = [("ulysses_attention", shards(heads=5))] * ranks.size
     assert_all_raise(

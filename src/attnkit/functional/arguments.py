@@ -15,6 +15,7 @@ from attnkit.mods import Traced, trace_score_mod
 from attnkit.mods.graph import IDENTITY
 from attnkit.ops.checks import FLOATS, flag, integer, probability, real, refuse_gradients, tensor
 from attnkit.problem import E4M3, MASK_MOD, SCORE_MOD, ModFields, Sparsity
+from attnkit.runtime import internals
 from attnkit.runtime.plan_cache import Settings, Tensors
 
 Window = tuple[int | None, int | None]
@@ -173,6 +174,9 @@ def _score_mod(value: Any, name: str, tensors: Tensors, settings: Settings) -> N
     traced = value if isinstance(value, Traced) else trace_score_mod(value, tensors["q"].device)
     if traced.text != IDENTITY:
         _spread(traced, SCORE_MOD, tensors, settings)
+    if internals.is_transformed() and tensors["q"].dtype is not E4M3:
+        for x in traced.tensors:  # vmap does not look into the list that holds these, so q is mapped where they are.
+            tensors["q"] = tensors["q"] + x.new_zeros((), dtype=tensors["q"].dtype)
 
 
 def _spread(traced: Traced, fields: ModFields, tensors: Tensors, settings: Settings) -> None:

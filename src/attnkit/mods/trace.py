@@ -35,8 +35,8 @@ def trace_mask_mod(function: Callable[..., Any], device: torch.device) -> Traced
 def _trace(function: Callable[..., Any], device: torch.device, name: str) -> Traced:
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; expected a function")
-    recording = Recording(device)
     if is_dynamo_compiling():
+        recording = Recording(device)
         with _Watch(recording):
             traced = _record(function, recording, name)
         return _on_device(traced, device, name)
@@ -44,6 +44,7 @@ def _trace(function: Callable[..., Any], device: torch.device, name: str) -> Tra
     if state and (known := _traces.get((name, device, state[0]))):
         (text, _, floats, ints), places = known
         return Traced(text, tuple([state[1][at] for at in places]), floats, ints)
+    recording = Recording(device)
     try:
         with _Watch(recording) as watch:
             traced = _record(function, recording, name)

@@ -26,16 +26,27 @@ def axes(layout: str) -> tuple[int, int]:
 
 
 def check_call(
-    q: Tensor, k: Tensor, v: Tensor, size: int, zigzag: bool, return_lse: bool, options: AttentionOptions
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    size: int,
+    zigzag: bool,
+    return_lse: bool,
+    options: AttentionOptions,
+    own: tuple[str, ...] = (),
 ) -> tuple[Inputs[Tensor], Options]:
-    """Raises what `attention` would for the whole sequence. Returns the arguments after autocast, with an RNG state."""
+    """Raises what `attention` would for the whole sequence. Returns the arguments after autocast, with an RNG state.
+
+    `own` lists the options that only this method takes.
+    """
     require_tensors(q=q, k=k, v=v)
     flag(return_lse, "return_lse")
     for name, x in options.items():
-        if name not in _OPTIONS and x is not None:
-            raise TypeError(f"{name} is not an option of attention across ranks")
+        if name not in (*_OPTIONS, *own) and x is not None:
+            where = "ring_attention; ulysses_attention takes it" if name == "score_mod" else "attention across ranks"
+            raise TypeError(f"{name} is not an option of {where}")
     tensors, settings = parse(q, k, v, options)
-    inputs, settled = Inputs(**tensors), Options(**settings)
+    inputs, settled = Inputs(**tensors), Options(**{name: x for name, x in settings.items() if name in Options._fields})
     tokens, heads = axes(settled.layout)
 
     def whole(x: Tensor, name: str) -> Tensor:

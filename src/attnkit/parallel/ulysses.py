@@ -57,7 +57,7 @@ def ulysses_attention(
     rank, size = group.rank(), group.size()
     call = {"the function": "ulysses_attention", "q": q, "k": k, "v": v, "zigzag": zigzag, "return_lse": return_lse}
     with together(group, {**call, **options}):
-        inputs, settled = check_call(q, k, v, size, zigzag, return_lse, options)
+        inputs, settled = check_call(q, k, v, size, zigzag, return_lse, options, ("score_mod",))
         tokens, heads = axes(settled.layout)
         if q.shape[heads] % size:
             raise ValueError(f"q has {q.shape[heads]} heads; expected a multiple of the group's {size} ranks")
@@ -72,6 +72,9 @@ def ulysses_attention(
     for name, dim in _HEAD_AXES.items():
         if (x := mine.get(name)) is not None and x.dim() >= -dim and x.shape[dim] != 1:
             mine[name] = x.narrow(dim, rank * q.shape[heads], q.shape[heads])
+    if score_mod := options.get("score_mod"):
+        first = rank * q.shape[heads]
+        mine["score_mod"] = lambda score, b, h, i, j: score_mod(score, b, h + first, i, j)
     out, lse = attention(q, k, v, **mine, return_lse=True)
 
     if not return_lse:

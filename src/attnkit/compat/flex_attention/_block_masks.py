@@ -43,7 +43,8 @@ def sparsity_of(mask: Any, query: Tensor, keys: int) -> Sparsity:
         state = (rule._replace(tensors=()), list(rule.tensors)) if rule else guards.state_of(mask.mask_mod)
         tensors = [*(state[1] if state else ()), *(x for x in _lists(mask) if x is not None)]
         if state and not any(x.is_inference() for x in state[1]):
-            key = (state[0], mask.BLOCK_SIZE, query.shape[:3], keys, [_stamp(x) for x in tensors])
+            call = (mask.BLOCK_SIZE, query.shape[:3], keys, torch.is_inference_mode_enabled())
+            key = (state[0], call, [_stamp(x) for x in tensors])
             known = _converted.get(mask)
             if known is None or known.key != key:
                 known = _converted[mask] = Converted(key, tensors, _with_bits(mask, rule, query, keys))
