@@ -2,7 +2,7 @@
 
     python examples/mask_gallery.py --picture gallery.png
 
-A time is that of the forward and the backward together. On a CPU, where FlexAttention has no backward, only attnkit runs.
+A time is that of the forward and the backward together. FlexAttention has no backward on a CPU, and sits out there.
 """
 
 import math

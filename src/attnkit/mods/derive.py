@@ -62,7 +62,8 @@ def is_tame(text: str) -> bool:
     of 0 does not remove. So the backward of a function that is not tame spends an instruction or two on each score.
     """
     nodes = parse(text).nodes
-    varies, infinite = inputs_of(nodes), set()
+    varies = inputs_of(nodes)
+    infinite: set[int] = set()
     for at, (op, _, operands, value) in enumerate(nodes):
         if op in ("div", "floor_divide") and nodes[at].kind == "f" and varies[operands[1]]:
             return False

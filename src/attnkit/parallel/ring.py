@@ -78,7 +78,7 @@ def ring_attention(
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ProcessGroup, steps: Schedule, options: Options, *inputs: Any) -> tuple[Tensor, ...]:
-        out, lse, lse_rest = _forward(group, steps, options, Inputs._make(inputs))
+        out, lse, lse_rest, _ = _forward(group, steps, options, Inputs._make(inputs))
         ctx.save_for_backward(*inputs, out, lse, lse_rest)
         ctx.set_materialize_grads(False)
         ctx.call = group, steps, options
@@ -122,7 +122,7 @@ def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inp
             )
             part = Outputs(out, lse, rest if additive else None)
             parts[rows.slot] = _merged(parts[rows.slot], part, options.layout) if rows.slot in parts else part
-    outs, lses, rests = zip(*parts.values(), strict=True)
+    outs, lses, rests, _ = zip(*parts.values(), strict=True)
     out = torch.cat([out.to(options.out_dtype or q.dtype) for out in outs], dim)
     return Outputs(out, torch.cat(lses, -1), torch.cat(rests, -1) if additive else None)
 

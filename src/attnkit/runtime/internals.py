@@ -141,8 +141,3 @@ def teach_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
 def version_of(x: Tensor) -> int:
     """It grows with each change in place."""
     return x._version
-
-
-def is_transformed() -> bool:
-    """Whether one of `torch.func`'s transforms is running."""
-    return torch._C._are_functorch_transforms_active()
