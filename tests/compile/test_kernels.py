@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 PORTABLE = {
     "sm_80": ("plain", "fp8", "decode-e4m3"),
-    "sm_86": ("plain", "wide", "widest", "fp32", "terms", "lists", "decode"),
+    "sm_86": ("plain", "wide", "widest", "fp32", "terms", "lists", "ranges", "decode"),
     "sm_90": ("plain", "ranges", "bool-mask", "building", "decode", "decode-e4m3"),
     "sm_100": ("plain", "decode"),
     "sm_120": ("plain", "decode-e4m3"),

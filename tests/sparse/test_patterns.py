@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support.backends import BACKENDS, CPU
 from support.compare import check
 from support.patterns import fine_pattern, mask_of_spans, pattern_of_mask, random_mask, random_spans
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
 import attnkit
 from attnkit.sparse import Pattern, rules
@@ -133,7 +133,7 @@ def test_only_candidates_are_evaluated(size):
     lists = (blocks.kv_num_blocks, blocks.kv_indices), (blocks.full_kv_num_blocks, blocks.full_kv_indices)
     pattern = Pattern._from_candidates(lambda b, h, i, j: j % 2 == 0, 400, 520, *lists, blocks.BLOCK_SIZE)
     candidates, full = (
-        rules._as_map(x, blocks.kv_indices.shape).repeat_interleave(blocks.BLOCK_SIZE[0], -2) for x in lists
+        BlockMask.from_kv_blocks(*x).to_dense().bool().repeat_interleave(blocks.BLOCK_SIZE[0], -2) for x in lists
     )
     candidates, full = (x.repeat_interleave(blocks.BLOCK_SIZE[1], -1)[..., :400, :520] for x in (candidates, full))
     assert full.any() and not (full & ~create_mask(blocks.mask_mod, 1, 2, 400, 520, "cpu")).any()

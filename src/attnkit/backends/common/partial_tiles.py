@@ -92,7 +92,7 @@ def _kept_by_words(
     if positions.key.at.shape[0] == 1:
         columns, first = positions.key, key
         if partial.slots is None:
-            words = _spans_of_queries(partial, sequence, head, positions.query.at, key, s.shape[1])
+            words = _spans_of_queries(s, partial, sequence, head, positions.query.at, key)
         elif ALIGNED:
             words = _words(partial, _slot(partial, sequence, head, query, key), 0, positions.query.at, key, s.shape[1])
         else:
@@ -100,7 +100,7 @@ def _kept_by_words(
     else:
         columns, first = positions.query, query
         if partial.slots is None:
-            words = _spans_of_keys(partial, sequence, head, positions, query)
+            words = _spans_of_keys(s, partial, sequence, head, positions, query)
         else:
             slot = _slot(partial, sequence, head, query, key if ALIGNED else positions.key.at)
             words = _words(partial, slot, 1, positions.key.at, query, s.shape[1])
@@ -184,19 +184,20 @@ def next_span(partial: PartialTiles, span: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _no_bits(rows: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
-    words = ()
-    for _ in tl.static_range((COLUMNS + 31) // 32):
-        words += (rows * 0,)
+def _no_bits(s: tl.tensor) -> tuple:
+    """Zeros, made from `s` so that Triton gives them its layout. Otherwise a whole tile would cross shared memory."""
+    words, zeros = (), tl.sum((s.to(tl.int32, bitcast=True) & 1) >> 1, 1)[:, None]
+    for _ in tl.static_range((s.shape[1] + 31) // 32):
+        words += (zeros,)
     return words
 
 
 @triton.jit
 def _spans_of_queries(
-    partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, key: tl.tensor, KEYS: tl.constexpr
+    s: tl.tensor, partial: PartialTiles, sequence: Sequence, head: tl.tensor, queries: tl.tensor, key: tl.tensor
 ) -> tuple:
     """Words over the keys from `key`, for `queries` [M, 1]."""
-    words, span = _no_bits(queries, KEYS), 0
+    words, span = _no_bits(s), 0
     while span < partial.columns:
         start, end = load_span(partial, sequence, head, queries, span)
         joined = ()
@@ -208,11 +209,11 @@ def _spans_of_queries(
 
 @triton.jit
 def _spans_of_keys(
-    partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, query: tl.tensor
+    s: tl.tensor, partial: PartialTiles, sequence: Sequence, head: tl.tensor, positions: Positions, query: tl.tensor
 ) -> tuple:
     """Words over the queries, for keys down the rows. The loop carries those, and not a register for each score."""
     keys, steps, lane = positions.key.at, positions.query.step, positions.query.base - query
-    words, span = _no_bits(keys, steps.shape[1]), 0
+    words, span = _no_bits(s), 0
     while span < partial.columns:
         # The term in `span` is 0. It stops the compiler from keeping an address for each query in registers.
         start, end = load_span(partial, sequence, head, positions.query.at + (span >> 30), span)
