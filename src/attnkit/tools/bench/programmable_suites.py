@@ -29,7 +29,7 @@ def _flex(workload: Masked | Scored | Building, inputs: Inputs) -> Forward:
         create, rule = e._compiled(create_block_mask), in_documents(inputs["starts"])
 
         def build() -> Tensor:
-            blocks = create(rule, None, None, length, length, inputs["starts"].device)
+            blocks: Any = create(rule, None, None, length, length, inputs["starts"].device)
             return (blocks.kv_num_blocks + blocks.full_kv_num_blocks)[0, 0]
 
         return build
