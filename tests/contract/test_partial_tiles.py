@@ -14,8 +14,7 @@ sources = pytest.mark.parametrize("source", ["function", "ranges"])
 
 
 @sources
-def test_a_pattern_is_its_mask(general_backend, source):
-    backend = general_backend
+def test_a_pattern_is_its_mask(backend, source):
     for shape, lead in backend.sample(
         [((1, 140, 270, 1, 1), (1, 1)), ((2, 700, 1100, 4, 2), (2, 1)), ((2, 400, 300, 4, 2), (1, 4))], 3
     ):
@@ -27,8 +26,7 @@ def test_a_pattern_is_its_mask(general_backend, source):
 
 
 @sources
-def test_with_every_other_option(general_backend, source):
-    backend = general_backend
+def test_with_every_other_option(backend, source):
     if backend.interpreted and source == "ranges":
         pytest.skip("bits take the same path through the kernels, in half the time")
     heads = 1 if backend.interpreted else 2
@@ -65,8 +63,8 @@ def test_the_pass_over_a_mask(backend, kind, monkeypatch):
         assert_within(name, x, want[name], 2e-3)
 
 
-def test_other_lengths_are_refused(general_backend):
-    q, k, v = general_backend.qkv((1, 20, 30, 1, 1))
+def test_other_lengths_are_refused(backend):
+    q, k, v = backend.qkv((1, 20, 30, 1, 1))
     pattern = Pattern.from_function(lambda b, h, i, j: j <= i, 20, 31, device=q.device)
     with pytest.raises(ValueError, match="built for 20 queries and 31 keys; expected this call's 20 and 30"):
         attnkit.attention(q, k, v, sparsity=pattern)

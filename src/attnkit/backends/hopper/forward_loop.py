@@ -200,7 +200,7 @@ def _step(
 
     if FIXED:
         e = weights_from(s, state.row_max, call.terms)
-        peaks = gl.maximum(state.peaks, row_peaks(e)) if call.SUMS == 0 else state.peaks
+        peaks = gl.maximum(state.peaks, row_peaks(e))
         state = State(acc, packed(e, DTYPE), state.row_max, state.row_sums + row_shares(e), peaks)
     else:
         e, decay, row_max = softmax_step(s, tile_max, state.row_max, call.terms)

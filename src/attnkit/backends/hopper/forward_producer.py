@@ -62,7 +62,6 @@ class ForwardCall(NamedTuple):
     """The spans of q that are kept in registers."""
     FIXED: gl.constexpr
     """The softmax has a fixed reference, and the consumers may ask for a tile again."""
-    SUMS: gl.constexpr
     REGISTERS: gl.constexpr
     """For each thread of a consumer."""
 
@@ -116,7 +115,6 @@ def launch_persistent(
         HELD=gl.constexpr(len(k_spans) if tiles.held and widths[0] <= 128 else min(tiles.held, len(k_spans))),
         FIXED=gl.constexpr(tiles.fixed),
         REGISTERS=gl.constexpr(((tiles.groups + 1) * registers - 24) // tiles.groups // 8 * 8),
-        SUMS=gl.constexpr(tiles.sums),
     )
     queries = 64 * tiles.groups
     schedule = schedule_of(problem, problem.heads, problem.queries, queries, tiles.programs)

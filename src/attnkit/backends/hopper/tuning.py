@@ -29,7 +29,6 @@ class ForwardTiles(NamedTuple):
     """Of the output, in shared memory on their way out. With 0 it is stored from the registers."""
     fixed: bool = False
     """See `forward_loop.py`."""
-    sums: int = 0
     ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
 
