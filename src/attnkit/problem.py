@@ -80,6 +80,7 @@ class Inputs(NamedTuple, Generic[T]):
     rule_3: T | None = None
     score_mod_words: T | None = None  # On the host: see `ModFields`
     mask_mod_words: T | None = None
+    tree_mask: T | None = None  # broadcasts to (B, 1, Sq, Sq): which of a cache's last Sq keys each query sees
 
 
 class ModFields(NamedTuple):
@@ -106,7 +107,7 @@ SCORE_MOD, MASK_MOD = MODS = _mod_fields("score_mod", "captured", MOST_TENSORS),
 class NewKV(NamedTuple, Generic[T]):
     """What a call on a cache does first: it rotates q and the new keys, and appends those and the new values."""
 
-    new_k: T | None = None  # (B, Hk, new, D)
+    new_k: T | None = None  # (B, Hk, new, D), or packed as q is
     new_v: T | None = None  # (B, Hk, new, Dv)
     rotary_cos: T | None = None  # (positions, pairs)
     rotary_sin: T | None = None
@@ -185,7 +186,8 @@ class Options(NamedTuple):
     fp8: bool = False
     """Round q, k and v to e4m3."""
     appended: int | None = None
-    """Set for a cache. `key_end` then holds the lengths before this many new keys, and the queries end with those."""
+    """Set for a cache. `key_end` then holds the lengths before this many new keys, and the queries end with those.
+    In a packed batch it is 0 or the total, and each sequence gets a key for each of its queries."""
     num_splits: int | None = None
     whole_rows: bool = False
     """In a backward: k holds all the keys that the output and the LSE came from."""
@@ -217,7 +219,10 @@ PARTIAL_TILES |= {"mask_mod"}
 PAGES = frozenset({"block_table", "cache_batch_idx"})
 FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
 DROPOUT = frozenset({"dropout_p", "rng_state"})
+SERVING = frozenset({"packed_cache", "sparse_cache", "tree_mask"})
+"""The first two are a cache with packed queries, and one with a pattern."""
 UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
+UNCHANGED_SCORES |= SERVING
 """A score that is not hidden is scale * q . k."""
 SHIFTED_SCORES = UNCHANGED_SCORES | {"alibi_slopes", "bias", "float_mask"}
 """...plus something that does not depend on it, so that taking a constant from a row's products changes nothing."""
@@ -232,7 +237,7 @@ class Faults(NamedTuple):
     verdicts: View | None = None
     """(B + 1,): for each packed sequence and for the padding, the bits of 1.0 or of NaN."""
     rotary_room: int | None = None
-    """The largest length of a cache for which the rotary tables are long enough."""
+    """The largest length of a cache for which the rotary tables are long enough. If packed, with its new keys."""
 
 
 @dataclass(frozen=True)
@@ -254,6 +259,10 @@ class Problem:
             names.add("bool_mask" if self.inputs.mask.dtype == torch.bool else "float_mask")
         if self.options.score_mod and is_shift(self.options.score_mod):
             names ^= SCORE_FUNCTIONS
+        if self.packed_cache:
+            names.add("packed_cache")
+        if self.sparse and self.options.appended is not None:
+            names.add("sparse_cache")
         return frozenset(names.difference(*((*x.tensors, x.words) for x in MODS)))
 
     @property
@@ -263,6 +272,11 @@ class Problem:
     @property
     def packed(self) -> bool:
         return self.options.layout == "thd"
+
+    @property
+    def packed_cache(self) -> bool:
+        """Whether packed queries attend to a cache, in which each sequence has a row or pages of its own."""
+        return self.packed and self.options.appended is not None
 
     @property
     def batch(self) -> int:

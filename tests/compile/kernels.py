@@ -143,6 +143,32 @@ def decoding_plans(machine, dtype):
     return [plan_for(planner.kvcache, tensors, {"interleaved": True}, machine)]
 
 
+def pages(dim, heads=8, dtype=torch.bfloat16):
+    return empty(999, 16, heads, dim, dtype=dtype)
+
+
+def packed(total, dtype=torch.bfloat16):
+    new, cache = empty(total, 8, 128), pages(128, dtype=dtype)
+    tensors = {"q": empty(total, 32, 128), "k": cache, "v": cache, "new_k": new, "new_v": new}
+    return tensors | {"cu_seqlens_q": ints(B + 1)}, {"layout": "thd", "right": 0}
+
+
+def with_tensors(call, **tensors):
+    return call[0] | tensors, call[1]
+
+
+# The tensors and settings of a call over pages.
+SERVING = {
+    "mixed": lambda: with_tensors(packed(S), rotary_cos=empty(S, 64), rotary_sin=empty(S, 64)),
+    "drafts": lambda: with_tensors(packed(4 * B, E4M3), tree_mask=empty(B, 8, 8, dtype=torch.bool)),
+}
+
+
+def serving_plans(machine, tensors, settings):
+    tensors = tensors | {"key_end": ints(B), "block_table": ints(B, 128)}
+    return [plan_for(planner.kvcache, tensors, settings | {"interleaved": True}, machine)]
+
+
 def building_plans(machine):
     from attnkit.mods import trace_mask_mod
     from attnkit.mods.words import words_of
@@ -183,6 +209,8 @@ def launches(machine, backend, call):
     caches = {"decode": torch.bfloat16, "decode-e4m3": E4M3}
     if call in caches:
         plans = decoding_plans(machine, caches[call])
+    elif call in SERVING:
+        plans = serving_plans(machine, *SERVING[call]())
     elif call == "building":
         plans = building_plans(machine)
     else:

@@ -1,4 +1,4 @@
-"""FlashAttention-3's cache call, for what `attention_with_kvcache` does not take: packed tokens, chunks and `qv`."""
+"""FlashAttention-3's cache call. It has more than `attention_with_kvcache`: keys packed their own way, chunks, `qv`."""
 
 from typing import Any, NamedTuple
 
@@ -47,8 +47,12 @@ def attend(
             raise ValueError("k is given without cache_seqlens, which says where it is written")
         lengths = _shared.capacity(k_cache, table)
     scales = _ragged.factors(q, k_cache, descale) if k_cache.dtype == E4M3 else None
-    beyond = (qv, new.cu_seqlens, new.positions, where.cu_seqlens_q, where.cu_seqlens_k, where.seqused_q)
-    if not chunk and all(x is None for x in beyond):
+    is_packed_alike = new.cu_seqlens is (None if new.k is None else where.cu_seqlens_q)
+    if (
+        is_packed_alike
+        and not chunk
+        and all(x is None for x in (qv, new.positions, where.cu_seqlens_k, where.seqused_q))
+    ):
         return attention_with_kvcache(
             q,
             k_cache,
@@ -56,6 +60,7 @@ def attend(
             cache_seqlens=lengths,
             k=new.k,
             v=new.v,
+            cu_seqlens_q=where.cu_seqlens_q,
             block_table=table,
             cache_batch_idx=rows,
             cache_leftpad=where.leftpad_k,
@@ -126,18 +131,10 @@ def _rotated(q: Tensor, new: New, where: Sequences, queries_advance: bool) -> tu
 
 
 def _append(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: New, where: Sequences, scales: Any) -> Any:
-    """Writes the new tokens through a cache call with no queries, and returns how many each sequence got."""
-    k, v, slots, table, added = new.k, new.v, where.seqused_k, where.page_table, new.k.shape[1]
-    if new.cu_seqlens is not None:
-        # Each token becomes a sequence of one page. Padding gets no page, and a token past the capacity a full one.
-        added, page_size = new.cu_seqlens.diff(), k_cache.shape[1]
-        owner, index = _ragged.owners(new.cu_seqlens, k.shape[0])
-        real, place = index < added[owner], slots[owner] + index
-        page = (place // page_size).clamp(0, table.shape[1] - 1)
-        slots, table = (place - page * page_size) * real, table[owner, page].where(real, -1)[:, None]
-        k, v, scales = k[:, None], v[:, None], scales and _ragged.rows_of(scales, owner)
-    no_queries = q.new_empty(k.shape[0], 0, *q.shape[-2:])
+    """Writes the new tokens through a cache call with no query heads, and returns how many each sequence got."""
+    places = {"cache_seqlens": where.seqused_k, "block_table": where.page_table, "cu_seqlens_q": new.cu_seqlens}
+    no_queries = q.new_empty(*new.k.shape[:-2], 0, q.shape[-1])
     attention_with_kvcache(
-        no_queries, k_cache, v_cache, cache_seqlens=slots, k=k, v=v, block_table=table, descale=scales
+        no_queries, k_cache, v_cache, k=new.k, v=new.v, descale=scales and (None, *scales[1:]), **places
     )
-    return added
+    return new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff()

@@ -1,4 +1,4 @@
-"""Attention over a KV cache. docs/decoding.md has the details."""
+"""Attention over a KV cache. docs/decoding.md and docs/serving.md have the details."""
 
 from typing import Any, Unpack
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from attnkit.functional.arguments import AttentionOptions, Descale, ScoreMod, Window, autocast, parse
 from attnkit.ops.attention import operators
 from attnkit.ops.checks import flag, integer, refuse_gradients, tensor
+from attnkit.problem import Sparsity
 from attnkit.runtime.plan_cache import Settings, Tensors
 
 MAX_SPLITS = 1024
@@ -20,6 +21,7 @@ def attention_with_kvcache(
     cache_seqlens: Tensor | int,
     k: Tensor | None = None,
     v: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
     block_table: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
@@ -29,6 +31,8 @@ def attention_with_kvcache(
     scale: float | None = None,
     causal: bool = False,
     window: Window | None = None,
+    mask: Tensor | None = None,
+    sparsity: Sparsity | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     score_mod: ScoreMod | None = None,
@@ -44,11 +48,15 @@ def attention_with_kvcache(
         k_cache, v_cache: (B, capacity, Hk, D) and (B, capacity, Hk, Dv), of q's dtype or e4m3.
         cache_seqlens: (B,), or an int: the slots in use before this call. It is not updated.
         k, v: (B, new, Hk, D) and (B, new, Hk, Dv), written from `cache_seqlens` on.
+        cu_seqlens_q: (B + 1,) edges. q, k and v are then packed, (total, heads, ...), and the LSE is (H, total).
         block_table: (B, pages of a sequence). The caches are then (pages, page size, Hk, ...).
         cache_batch_idx: (B,): each sequence's row of the caches, which may then have any number.
         cache_leftpad: (B,): the slots before this hold padding.
         rotary_cos, rotary_sin: (positions, pairs): rotate q and k, from position `cache_seqlens`.
         rotary_interleaved: Pair channel 2m with 2m + 1. Otherwise, m with m + pairs.
+        mask: Bool, (B, Sq, Sq) or broadcast to it: which of the last Sq keys each query sees, beside all earlier ones.
+            With `cu_seqlens_q` it is square, and each sequence takes its top left corner.
+        sparsity: A pattern over this call's queries and the slots of the cache.
         descale: (q, k, v), each None, a number or (B, heads): the factors of those that are e4m3.
         score_mod: Its i counts this call's queries from 0, and its j the slots of the cache.
         num_splits: Into how many parts each sequence's keys are cut. If it is given, a sequence's result does not
@@ -57,7 +65,7 @@ def attention_with_kvcache(
     The other arguments are `attention`'s.
     """
     return_lse = flag(return_lse, "return_lse")
-    options = {
+    options: dict[str, Any] = {
         "scale": scale,
         "causal": causal,
         "window": window,
@@ -67,9 +75,17 @@ def attention_with_kvcache(
         "sinks": sinks,
         "descale": descale,
     }
+    if sparsity is not None:
+        options["sparsity"] = sparsity
     tensors, settings = _over_cache(q, k_cache, v_cache, block_table, num_splits, options)
-    if q.ndim != 4:
-        raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, Sq, H, D)")
+    if cu_seqlens_q is not None:
+        if q.ndim != 3:
+            raise ValueError(f"q has shape {tuple(q.shape)}; expected (total, H, D) with cu_seqlens_q")
+        tensors["cu_seqlens_q"], settings["layout"] = tensor(cu_seqlens_q, "cu_seqlens_q"), "thd"
+    elif q.ndim != 4:
+        raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, Sq, H, D), or cu_seqlens_q")
+    if mask is not None:
+        tensors["tree_mask"] = tensor(mask, "mask")
     if k is not None or v is not None:
         tensors["new_k"], tensors["new_v"] = tensor(k, "k"), tensor(v, "v")
         if tensors["q"] is not q:

@@ -7,7 +7,7 @@ The kernels clamp what they index with, so they touch no foreign memory. Each ch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.sequences import Batch, Sequence
+from attnkit.backends.common.sequences import Batch, Sequence, new_keys
 from attnkit.backends.common.strided import plane
 from attnkit.runtime import faults
 
@@ -21,7 +21,7 @@ def _cause(number: int, message: str) -> tl.constexpr:
 
 QUERY_EDGES = _cause(1, "cu_seqlens_q[{}] was out of order; expected it to start at 0 and rise to at most q's length")
 KEY_EDGES = _cause(2, "cu_seqlens_k[{}] was out of order; expected it to start at 0 and rise to at most k's length")
-LONG_QUERIES = _cause(3, "sequence {} had more queries than max_seqlen_q")
+LONG_QUERIES = _cause(3, "sequence {} had more queries than max_seqlen_q, or than a cache's mask or sparsity has rows")
 LONG_KEYS = _cause(4, "sequence {} had more keys than max_seqlen_k")
 CAPACITY = _cause(5, "cache_seqlens[{}] was negative, or with the new keys past the cache's capacity")
 ROTARY = _cause(6, "cache_seqlens[{}] and the new tokens went past the last position of rotary_cos")
@@ -48,8 +48,11 @@ def sequence_verdict(batch: Batch, sequence: Sequence) -> tl.tensor:
     if batch.verdicts is not None:
         found = tl.load(batch.verdicts + sequence.number).to(tl.float32, bitcast=True)
     if batch.appended is not None:
-        length = tl.load(plane(batch.key_end, sequence.batch, 0))
-        found *= verdict(batch.note, (length < 0) | (length > batch.keys - batch.appended), CAPACITY, sequence.batch)
+        length, new = tl.load(plane(batch.key_end, sequence.batch, 0)), new_keys(batch, sequence.queries)
+        if batch.query_edges is not None:  # The padding has no length of its own.
+            length, new = tl.where(sequence.real, length, 0), tl.where(sequence.real, new, 0)
+        found *= verdict(batch.note, (length < 0) | (length > batch.keys - new), CAPACITY, sequence.batch)
         if batch.rotary_room is not None:
-            found *= verdict(batch.note, length > batch.rotary_room, ROTARY, sequence.batch)
+            room = batch.rotary_room if batch.query_edges is None else batch.rotary_room - new
+            found *= verdict(batch.note, length > room, ROTARY, sequence.batch)
     return found

@@ -21,13 +21,21 @@ from attnkit.backends.common.strided import Strided, broadcast, by_row, plane
 from attnkit.mods.derive import is_shift, is_tame
 from attnkit.mods.device import tanh
 from attnkit.mods.emit import Mod
-from attnkit.problem import PARTIAL_TILES, SCORE_FUNCTIONS, SCORE_MOD, SHIFTED_SCORES, UNCHANGED_SCORES, Problem
+from attnkit.problem import (
+    PARTIAL_TILES,
+    SCORE_FUNCTIONS,
+    SCORE_MOD,
+    SERVING,
+    SHIFTED_SCORES,
+    UNCHANGED_SCORES,
+    Problem,
+)
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 FILL = tl.constexpr(problems.FILL)
 
-TERMS = SHIFTED_SCORES - PARTIAL_TILES | SCORE_FUNCTIONS | {"softcap", "fill_masked", "row_maxima"}
+TERMS = SHIFTED_SCORES - PARTIAL_TILES - SERVING | SCORE_FUNCTIONS | {"softcap", "fill_masked", "row_maxima"}
 """The features that `modify` knows, or leaves to the kernels."""
 FOLDABLE = UNCHANGED_SCORES | {"softcap", "alibi_slopes", "row_maxima"}
 """Those that it can apply in the units of q . k."""

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     key_start: Strided | None = None
     key_end: Strided | None = None
     appended: int | None = None
-    """For a cache: the new keys, which `key_end` does not count yet."""
+    """For a cache: the new keys, which `key_end` does not count yet. See `new_keys`."""
     LATE_START: tl.constexpr = tl.constexpr(False)
     """Whether a sequence's `key_start` may be more than 0."""
 
@@ -115,6 +115,12 @@ def _span(edges: tl.tensor, number: tl.tensor, total: tl.tensor) -> tuple:
 
 
 @triton.jit
+def new_keys(batch: Batch, queries: tl.tensor) -> tl.tensor:
+    """How many a sequence with this many queries appends to a cache."""
+    return batch.appended if batch.query_edges is None else tl.minimum(batch.appended, queries)
+
+
+@triton.jit
 def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     index = number if batch.query_edges is None else tl.minimum(number, batch.size - 1)
     real = index == number
@@ -124,7 +130,7 @@ def open_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     key_start = _bound(batch.key_start, index, number * 0, keys)
     key_end = tl.where(real, _bound(batch.key_end, index, keys, keys), 0)
     if batch.appended is not None:
-        keys = tl.minimum(key_end + batch.appended, keys)
+        keys = tl.minimum(key_end + new_keys(batch, queries), keys)
         key_end = tl.where(real, keys, 0)
     if batch.score_columns is not None:
         key_end = tl.minimum(key_end, batch.score_columns)

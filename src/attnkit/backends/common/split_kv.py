@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import Walk
-from attnkit.backends.common.sequences import Batch, Sequence, query_origin
+from attnkit.backends.common.sequences import Batch, Sequence, clamp, query_origin
 from attnkit.backends.common.strided import Strided, plane, strided
 from attnkit.problem import Problem
 from attnkit.runtime.plan import Plan
@@ -55,10 +55,16 @@ def is_decode(problem: Problem) -> bool:
     return 2 * problem.batch * problem.heads * cdiv(queries, 128) <= problem.machine.processors and keys >= 512
 
 
+def packs_heads(problem: Problem) -> bool:
+    """Whether the forward's tiles hold several heads. Packed queries over a cache may have decoding rows among them."""
+    return is_decode(problem) or (problem.packed_cache and not problem.sparse)
+
+
 def mean_lengths(problem: Problem) -> tuple[int, int]:
     if not problem.packed:
         return problem.queries, problem.keys
-    return cdiv(problem.queries, problem.batch), problem.keys if problem.indirect else cdiv(problem.keys, problem.batch)
+    keys = problem.keys if problem.packed_cache else cdiv(problem.keys, problem.batch)
+    return cdiv(problem.queries, problem.batch), keys
 
 
 def packable_heads(problem: Problem) -> int:
@@ -107,7 +113,8 @@ def splits_in_use(split: Split, batch: Batch) -> tl.tensor:
 def split_of(walk: Walk, share: tl.tensor, count: tl.tensor) -> Walk:
     steps = tl.cdiv(walk.last - walk.first, count)
     first = tl.minimum(walk.first + share * steps, walk.last)
-    return Walk(first, first, first, tl.minimum(first + steps, walk.last))
+    last = tl.minimum(first + steps, walk.last)
+    return Walk(first, clamp(walk.clear_first, first, last), clamp(walk.clear_last, first, last), last)
 
 
 @triton.jit

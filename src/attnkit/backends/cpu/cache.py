@@ -12,30 +12,43 @@ def append(problem: Problem, inputs: Inputs[Tensor], new: NewKV[Tensor], interle
     """Writes the rotated queries to `q`."""
     k, v, cos, sin = new.new_k, new.new_v, new.rotary_cos, new.rotary_sin
     assert k is not None and v is not None and inputs.key_end is not None
-    lengths = inputs.key_end.reshape(-1, 1).expand(problem.batch, 1).long()
-    at = lengths + torch.arange(k.shape[-2], device="cpu")
+    lengths = inputs.key_end.flatten().expand(problem.batch).long()
     if q is not None and cos is not None and sin is not None:
-        query_at = lengths + torch.arange(problem.queries, device="cpu") * problem.windowed
-        q.copy_(_rotated(inputs.q.to(problem.lse_dtype), cos[query_at], sin[query_at], interleaved))
-        k = _rotated(k.to(problem.lse_dtype), cos[at], sin[at], interleaved)
+        owner, index, place = _tokens(problem, inputs, problem.queries)
+        at = lengths[owner] + index * problem.windowed
+        q[place] = _rotated(inputs.q[place].to(problem.lse_dtype), cos[at], sin[at], interleaved).to(q.dtype)
 
-    rows = torch.arange(problem.batch, device="cpu")[:, None]
+    owner, index, place = _tokens(problem, inputs, k.shape[-2])
+    k, v, rows, at = k[place], v[place], owner, lengths[owner] + index
+    if cos is not None and sin is not None:
+        k = _rotated(k.to(problem.lse_dtype), cos[at], sin[at], interleaved)
     if inputs.block_table is not None:
         page = inputs.k.shape[-2]
-        rows, at = inputs.block_table[:, 0, 0].gather(1, at // page), at % page
+        rows, at = inputs.block_table[owner, 0, 0, at // page], at % page
     elif inputs.cache_batch_idx is not None:
-        rows = inputs.cache_batch_idx.reshape(-1, 1)
-    rows, written = rows.expand(at.shape), ~is_padding(problem, inputs)
+        rows = inputs.cache_batch_idx.flatten().expand(problem.batch)[owner]
+    written = ~is_padding(problem, inputs)[owner]
     for cache, x, descale in ((inputs.k, k, inputs.k_descale), (inputs.v, v, inputs.v_descale)):
         if cache.dtype.itemsize == 1:
             if x.dtype != cache.dtype:  # Only an infinity that was there before becomes NaN.
-                x = to_e4m3((x.float() / (1 if descale is None else descale)).clamp(-LARGEST, LARGEST) + x * 0)
+                factors = 1 if descale is None else descale.expand(problem.batch, -1, -1, -1)[owner, :, 0]
+                x = to_e4m3((x.float() / factors).clamp(-LARGEST, LARGEST) + x * 0)
             cache, x = cache.view(torch.uint8), x.view(torch.uint8)
-        cache[rows[written], :, at[written]] = x.transpose(1, 2)[written].to(cache.dtype)
+        cache[rows[written], :, at[written]] = x[written].to(cache.dtype)
+
+
+def _tokens(problem: Problem, inputs: Inputs[Tensor], rows: int) -> tuple[Tensor, Tensor, tuple[Tensor | slice, ...]]:
+    """Of a tensor with `rows` rows: each token's sequence, its index there, and what gathers (tokens, heads, D)."""
+    if (edges := inputs.cu_seqlens_q) is None:
+        at = torch.arange(problem.batch * rows, device="cpu")
+        return at // rows, at % rows, (at // rows, slice(None), at % rows)
+    owner = torch.repeat_interleave(edges.diff().long())
+    at = torch.arange(len(owner), device="cpu")
+    return owner, at - edges[owner], (torch.zeros_like(at), slice(None), at)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """x is (B, H, S, D), and the others (B, S, pairs)."""
+    """x is (tokens, H, D), and the others (tokens, pairs)."""
     pairs, cos, sin = cos.shape[-1], cos[:, None].to(x.dtype), sin[:, None].to(x.dtype)
     one, other = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))

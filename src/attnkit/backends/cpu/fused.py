@@ -7,7 +7,9 @@ from attnkit.problem import BLOCKS, PAGES, PARTIAL_TILES, PLAIN, RANGES, Problem
 from attnkit.runtime import internals
 
 DESCALES = frozenset({"q_descale", "k_descale", "v_descale"})
-FEATURES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES | DESCALES | {"sinks", "bool_mask"}
+FEATURES = (
+    PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES | DESCALES | {"sinks", "bool_mask", "packed_cache", "sparse_cache"}
+)
 
 
 def takes(problem: Problem) -> bool:

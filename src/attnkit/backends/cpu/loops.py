@@ -22,6 +22,8 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
     fuse = fused.takes(problem)
     with torch.autocast("cpu", enabled=False):
         for part, blocks in forward_walk(problem, inputs, fuse):
+            if not part.extent.queries:
+                continue
             scorer = Scorer(problem, inputs, part)
             for block in blocks:
                 for x, result in zip(outputs, _attend(scorer, block, fuse), strict=True):

@@ -108,7 +108,8 @@ def _extents(problem: Problem, inputs: Inputs[Tensor]) -> list[Extent]:
     ):
         queries, keys = q_rows.stop - q_rows.start, k_rows.stop - k_rows.start
         if problem.options.appended is not None:
-            keys = end = 0 if padding else (end or 0) + problem.options.appended
+            new = min(problem.options.appended, queries) if problem.packed else problem.options.appended
+            keys = end = 0 if padding or not queries else (end or 0) + new
         offset = keys - queries if offset is None else max(-FURTHEST, min(offset, FURTHEST))
         extents.append(
             Extent(

@@ -65,7 +65,8 @@ class Scorer:
             pages = table[part.batch[0], 0, 0, : -(-part.extent.key_end // x.shape[-2])]
             return x[:, part.kv_heads][pages.clamp(0, len(x) - 1)].transpose(1, 2).flatten(2, 3)
         if rows is not None:
-            return x[:, part.kv_heads, : part.extent.key_end][rows.flatten().expand(self.problem.batch)[part.batch]]
+            rows = rows.flatten().expand(self.problem.batch)[part.batch]
+            return x[:, part.kv_heads, : part.extent.key_end][rows.clamp(0, len(x) - 1)]
         return part.of_keys(x)[..., : part.extent.key_end, :]
 
     def _widened(self, x: Tensor, descale: Tensor | None, heads: slice) -> Tensor:

@@ -100,6 +100,8 @@ def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, w
         tiles = _window_tiles(problem, part.extent, rows, wide)
         if problem.sparse:
             tiles = _listed(problem, inputs, part, rows.start // height, tiles)
+        if inputs.tree_mask is not None:
+            tiles = _in_tree(inputs.tree_mask, part, tiles)
         yield Block(rows, tiles if inputs.mask is None else _masked(problem, inputs.mask, part, tiles))
 
 
@@ -178,6 +180,16 @@ def _window_tiles(problem: Problem, extent: Extent, rows: slice, wide: bool) -> 
             seen = torch.ones(height, width, dtype=torch.bool, device="cpu")
             hidden = ~seen.triu_(max(low + shift, -height)).tril_(min(high + shift, width))
         yield Tile(rows, columns, hidden)
+
+
+def _in_tree(mask: Tensor, part: Part, tiles: Iterator[Tile]) -> Iterator[Tile]:
+    for tile in tiles:
+        drafts = torch.arange(tile.columns.start, tile.columns.stop, device="cpu") - part.extent.offset
+        if drafts[-1] >= 0:
+            own = part.of_scores(mask, tile.rows)
+            hidden = ~own[..., drafts.clamp(0, own.shape[-1] - 1)] & (drafts >= 0)
+            tile = tile._replace(hidden=hidden if tile.hidden is None else hidden | tile.hidden)
+        yield tile
 
 
 def _masked(problem: Problem, mask: Tensor, part: Part, tiles: Iterator[Tile]) -> Iterator[Tile]:

@@ -8,8 +8,9 @@ import triton.language as tl
 from attnkit.backends.common.e4m3 import is_native, to_e4m3
 from attnkit.backends.common.faults import CACHE_ROW, PAGE, passed, sequence_verdict, verdict
 from attnkit.backends.common.pages import Pages, is_padding, locate, pages_of
+from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work
 from attnkit.backends.common.scores import descale
-from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, plane, store_rows, strided
 from attnkit.problem import NewKV, Problem
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -18,7 +19,7 @@ from attnkit.runtime.sizes import cdiv, most, next_power_of_2
 from attnkit.runtime.view import View
 
 ROWS = tl.constexpr(8)
-"""A program takes this many of one sequence's (token, head) pairs."""
+"""A program takes this many of one sequence's (token, head) pairs. In a packed batch they are of one token."""
 
 
 class Move(NamedTuple):
@@ -48,11 +49,11 @@ def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) ->
         ends = (strided(view, view.shape[:1], width) for view in (source, target))
         return Move(*ends, broadcast(factors, problem.batch_shape), tl.constexpr(width))
 
-    q, rotary, rows = inputs.q, None, k.shape[-2] * problem.kv_heads
+    q, rotary, rows = inputs.q, None, (1 if problem.packed else k.shape[-2]) * problem.kv_heads
     if cos and sin:
         tables = (by_row(table.widen(3), ()) for table in (cos, sin))
         rotary = Rotary(*tables, *cos.shape, int(problem.windowed), tl.constexpr(interleaved))
-        q, rows = plan.empty(q.shape, q.dtype), most(rows, problem.queries * problem.heads)
+        q, rows = plan.empty(q.shape, q.dtype), most(rows, (1 if problem.packed else problem.queries) * problem.heads)
     moves = (
         rotary and move(inputs.q, q, None),
         move(k, inputs.k, inputs.k_descale),
@@ -60,8 +61,11 @@ def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) ->
     )
     tiles = cdiv(rows, ROWS.value)
     batch = batch_of(problem)._replace(left=None, right=None, key_start=None)
-    arguments = (*moves, rotary, batch, pages_of(problem), tiles, is_native(problem.machine))
-    launch(plan, _append, problem.batch * tiles, *arguments)
+    if problem.heads == 0:  # A call that only appends.
+        batch = batch._replace(heads=problem.kv_heads, group=1)
+    schedule = plane_by_plane(problem, tiles, problem.queries, 1) if problem.packed else None
+    arguments = (*moves, rotary, batch, pages_of(problem), tiles, schedule, is_native(problem.machine))
+    launch(plan, _append, schedule.total if schedule else problem.batch * tiles, *arguments)
     return q
 
 
@@ -74,22 +78,32 @@ def _append(
     batch: Batch,
     pages: Pages,
     tiles: tl.tensor,
+    schedule: Schedule,
     NATIVE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
-    sequence = open_sequence(batch, tl.program_id(0) // tiles)
-    pair = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    if batch.query_edges is None:
+        sequence = open_sequence(batch, tl.program_id(0) // tiles)
+        first, pair = 0, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+        queries, new = batch.queries, batch.appended
+    else:
+        work = query_work(schedule, batch, tl.program_id(0), 1)
+        sequence = open_sequence(batch, work.sequence)
+        if (work.tile >= sequence.queries) | (work.sequence == batch.size):
+            return
+        first, pair = work.tile, work.head * ROWS + tl.arange(0, ROWS)[:, None]
+        queries, new = first + 1, first + 1
     length = clamp(tl.load(plane(batch.key_end, sequence.batch, 0)), -batch.appended, batch.keys)
     if rotary is not None:
-        token, head = pair // batch.heads, pair % batch.heads
-        x = _read(q, rotary, sequence, head, token, length + token * rotary.query_step, token < batch.queries)
-        _write(q, sequence, sequence.batch, head, token, token < batch.queries, x, NATIVE)
+        token, head = first + pair // batch.heads, pair % batch.heads
+        x = _read(q, rotary, sequence, head, token, length + token * rotary.query_step, token < queries)
+        _write(q, sequence, sequence.batch, head, sequence.query_begin + token, token < queries, x, NATIVE)
 
     kv_heads = batch.heads // batch.group
-    token, head = pair // kv_heads, pair % kv_heads
+    token, head = first + pair // kv_heads, pair % kv_heads
     at = length + token
-    live = (token < batch.appended) & passed(sequence_verdict(batch, sequence))
+    live = (token < new) & passed(sequence_verdict(batch, sequence))
     page, row = sequence.batch, at
     if pages is not None:
         page, row = locate(pages, sequence, at, live)
@@ -105,7 +119,7 @@ def _append(
 def _read(
     move: Move, rotary: Rotary, sequence: Sequence, head: tl.tensor, token: tl.tensor, at: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    origin, columns = plane(move.source, sequence.batch, head), tl.arange(0, move.WIDTH)[None, :]
+    origin, columns = query_origin(move.source, sequence, head), tl.arange(0, move.WIDTH)[None, :]
     x = load_rows(move.source, origin, token, columns, live)
     if rotary is not None:
         if rotary.INTERLEAVED:

@@ -4,7 +4,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from attnkit.backends.common.scores import TERMS
-from attnkit.backends.common.split_kv import is_decode
+from attnkit.backends.common.split_kv import packs_heads
 from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward
@@ -12,7 +12,7 @@ from attnkit.backends.triton.captured_gradients import captured_gradients
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.probabilities import probabilities
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles
-from attnkit.problem import PARTIAL_TILES, Problem
+from attnkit.problem import PARTIAL_TILES, SERVING, Problem
 from attnkit.runtime.machine import Machine
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
     "unavailable",
 ]
 
-FEATURES = TERMS | PARTIAL_TILES
+FEATURES = TERMS | PARTIAL_TILES | SERVING
 
 
 def unavailable(machine: Machine) -> str | None:
@@ -50,7 +50,7 @@ def declines(problem: Problem) -> str | None:
 def describe(problem: Problem) -> str:
     tiles = {kernel: choose_tiles(problem, kernel) for kernel in ("forward", "dq", "dkdv")}
     decode = None
-    if is_decode(problem):
+    if packs_heads(problem):
         tiles["forward"], decode = decode_tiles(problem)
     lines = [f"{name}: {x.owned} x {x.streamed} tiles, {x.warps} warps, {x.stages} stages" for name, x in tiles.items()]
     if decode:

@@ -13,8 +13,17 @@ from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax_step, store_output
-from attnkit.backends.common.split_kv import Split, is_decode, open_split, split_of, splits_in_use, store_part
-from attnkit.backends.common.strided import load_rows
+from attnkit.backends.common.split_kv import (
+    Split,
+    is_decode,
+    open_split,
+    packs_heads,
+    split_of,
+    splits_in_use,
+    store_part,
+)
+from attnkit.backends.common.strided import Strided, broadcast, load_rows
+from attnkit.backends.common.tree_mask import only_ancestors
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.merge_splits import merge_splits
@@ -22,6 +31,7 @@ from attnkit.backends.side_kernels.quantise import rounded
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.loop_parts import (
     CLEAR,
+    COLUMNS,
     WHOLE,
     Sparse,
     kept_if_partial,
@@ -52,23 +62,26 @@ from attnkit.runtime.view import View
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     problem = with_mask_tiles(plan, rounded(plan, problem))
     results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
-    if is_decode(problem):
+    if packs_heads(problem):
         tiles, splitting = decode_tiles(problem)
         schedule = schedule_of(
             problem, problem.heads // splitting.heads, problem.queries, tiles.owned // splitting.heads
         )
         config = config_of(problem, tiles.owned, tiles.streamed)
-        config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
+        if is_decode(problem):
+            config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
         split = open_split(plan, problem, splitting, config.DV.value)
         # Left alone, CUDA gives some SMs more than their share, and those lag.
-        programs, at_once = schedule.total * split.count, programs_to_fill(tiles) if splitting.is_long else None
+        at_once = programs_to_fill(tiles) if splitting.is_long and is_decode(problem) else None
+        programs = schedule.total * split.count
     else:
         tiles, split = choose_tiles(problem, "forward"), None
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
         config, programs, at_once = config_of(problem, tiles.owned, tiles.streamed), schedule.total, None
-    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem), pages_of(problem))
+    patterns = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
+    keys = (*patterns, broadcast(inputs.tree_mask, problem.batch_shape), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
     launch(plan, portable_forward, programs, *arguments, at_once=at_once, **launch_options(tiles))
     if split and split.count > 1:
@@ -84,6 +97,7 @@ def portable_forward(
     listed: TileList,
     sparse: Sparse,
     partial: PartialTiles,
+    tree: Strided,
     pages: Pages,
     schedule: Schedule,
     split: Split,
@@ -126,6 +140,9 @@ def portable_forward(
             products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
             s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
+            s = only_ancestors(
+                s, tree, batch, sequence, positions, batch.keys if PART == COLUMNS else key + config.KEYS
+            )
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)

@@ -86,7 +86,7 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
 
 
 def decode_tiles(problem: Problem) -> tuple[Tiles, Splitting]:
-    """For the forward of a call that `is_decode`."""
+    """For the forward of a call that `packs_heads`."""
     inputs, tiles = problem.inputs, choose_tiles(problem, "forward")
     if mean_lengths(problem)[0] * packable_heads(problem) <= 16 and problem.machine.is_gpu:
         few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]

@@ -23,16 +23,14 @@ def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | Non
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
-    new_k, length = views.get("new_k"), settings.get("cache_length")
-    if new_k and len(new_k.shape) != 4:
-        raise ValueError(f"k has shape {new_k.shape}; expected (B, new, Hk, D)")
+    length = settings.get("cache_length")
     if length is not None:
         views = views | {"key_end": replace(plan.empty((), torch.int64), device=plan.device)}
         plan.call(torch.Tensor.fill_, views["key_end"], length)
-    problem = validate.problem_of(plan.machine, views, settings | {"appended": new_k.shape[1] if new_k else 0})
+    problem = validate.problem_of(plan.machine, views, settings | validate.cache_extents(views, settings))
     new = validate.new_kv_of(problem, views)
     if new.rotary_cos:
-        ahead = max(problem.options.appended or 0, problem.queries * problem.windowed)
+        ahead = 0 if problem.packed else max(problem.options.appended or 0, problem.queries * problem.windowed)
         problem = replace(problem, faults=problem.faults._replace(rotary_room=new.rotary_cos.shape[0] - ahead))
     if length is not None:
         index_values.check_length(problem, length, length)

@@ -33,7 +33,7 @@ LIKE_SCORES = (
 BY_HEAD = ("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale")
 BY_SEQUENCE = ("q_offset", "key_start", "key_end")
 SHARED = ("rng_state", "rotary_cos", "rotary_sin", "tile_bits", *SCORE_MOD.tensors, *MASK_MOD.tensors)
-INDICES = ("cu_seqlens_q", "cu_seqlens_k", "block_table", "cache_batch_idx")
+INDICES = ("cu_seqlens_q", "cu_seqlens_k", "block_table", "cache_batch_idx", "tree_mask")
 
 
 def _axes(settings: Settings) -> tuple[int, int]:

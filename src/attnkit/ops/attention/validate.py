@@ -39,6 +39,7 @@ CALLERS_NAMES = {
     "key_end": "key_range (or cache_seqlens)",
     "new_k": "k",
     "new_v": "v",
+    "tree_mask": "mask",
 }
 
 
@@ -53,6 +54,8 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
     same_device({name: x for name, x in views.items() if name not in on_host}, CALLERS_NAMES)
     q, k, v = _check_qkv(machine, options, given)
     batch_shape = (_count_sequences(given),) if options.layout == "thd" else q.shape[:-3]
+    if k.shape[:-3] != batch_shape and _has_own_rows(options, given):
+        raise ValueError(f"k_cache has {k.shape[0]} rows; expected one for each of the {batch_shape[0]} sequences")
     bare = Problem(machine, options, Inputs(q, k, v, block_table=_table(given.block_table, batch_shape)), batch_shape)
     if given.sinks is not None:
         expect(given.sinks, "sinks", FLOATS, (bare.heads,))
@@ -77,22 +80,53 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
         v_descale=_descale(bare, given.v_descale, "v", v),
         block_table=bare.inputs.block_table,
         cache_batch_idx=_per_sequence(bare, given.cache_batch_idx, "cache_batch_idx"),
+        tree_mask=_tree_mask(bare, given.tree_mask),
         **_pattern(bare, given),
     )
     return Problem(machine, options, inputs, batch_shape)
 
 
+def cache_extents(views: dict[str, View], settings: Settings) -> Settings:
+    """The options that a call on a cache leaves to its tensors' shapes."""
+    new_k, is_packed = views.get("new_k"), settings.get("layout") == "thd"
+    if new_k and len(new_k.shape) != (3 if is_packed else 4):
+        expected = "(total, Hk, D) with cu_seqlens_q" if is_packed else "(B, new, Hk, D)"
+        raise ValueError(f"k has shape {new_k.shape}; expected {expected}")
+    found = {"appended": new_k.shape[-3] if new_k else 0}
+    if not is_packed:
+        return found
+    if blocks := views.get("block_map") or views.get("run_count"):
+        found["max_seqlen_q"] = settings.get("pattern_queries", blocks.shape[-2] * settings["block_q"])
+        cache, table = views["k"], views.get("block_table")
+        found["max_seqlen_k"] = math.prod(cache.shape[1:2]) * math.prod(table.shape[1:] if table else ())
+    if mask := views.get("tree_mask"):
+        if len(mask.shape) < 2 or mask.shape[-1] != mask.shape[-2]:
+            raise ValueError(
+                f"mask has shape {mask.shape}; with cu_seqlens_q, expected (B, n, n), for sequences of up to n queries"
+            )
+        found["max_seqlen_q"] = mask.shape[-1]
+    return found
+
+
 def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
     given: NewKV[View] = _fields(NewKV, views)
     k, v, cos, sin = given.new_k, given.new_v, given.rotary_cos, given.rotary_sin
-    if cos and not problem.options.appended:
+    if cos and not (k if problem.packed else problem.options.appended):
         raise ValueError("rotary_cos is given without new keys; expected k and v")
+    if cos and problem.heads == 0:
+        raise ValueError("rotary_cos is given with a q of no heads; expected at least one")
+    if cos and problem.inputs.tree_mask:
+        raise ValueError(
+            "rotary_cos is given with mask; a draft token's position is its depth in the tree and not its slot, "
+            "so expected q and k to be rotated beforehand"
+        )
     if k is None or v is None:
         return given
     for name, cache in (("k_cache", problem.inputs.k), ("v_cache", problem.inputs.v)):
         if any(size > 1 and stride == 0 for size, stride in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{name} is expanded, so its slots share memory; expected one that can be written")
-    leading = (problem.batch, problem.options.appended or 0, problem.kv_heads)
+    tokens = (problem.queries,) if problem.packed else (problem.batch, problem.options.appended or 0)
+    leading, layout = (*tokens, problem.kv_heads), problem.options.layout
     dtypes = tuple(dict.fromkeys((problem.inputs.q.dtype, problem.inputs.k.dtype)))
     expect(k, "k", dtypes, (*leading, problem.dim))
     expect(v, "v", (k.dtype,), (*leading, problem.v_dim))
@@ -103,7 +137,7 @@ def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
         if len(cos.shape) != 2 or 0 in cos.shape or 2 * cos.shape[1] > problem.dim:
             raise ValueError(f"rotary_cos has shape {cos.shape}; expected (positions, 1 to {problem.dim // 2})")
         expect(sin, "rotary_sin", FLOATS, cos.shape)
-    return given._replace(new_k=by_head(k, "bshd"), new_v=by_head(v, "bshd"))
+    return given._replace(new_k=by_head(k, layout), new_v=by_head(v, layout))
 
 
 def saved_of(problem: Problem, views: dict[str, View]) -> Saved[View]:
@@ -139,7 +173,7 @@ def _check_qkv(machine: Machine, options: Options, given: Inputs[View]) -> tuple
         for name, view in (("k", given.k), ("v", given.v))
     )
     for name, view in (("k", k), ("v", v)):
-        if view.shape[:-3] != q.shape[:-3] and not indirect:
+        if view.shape[:-3] != q.shape[:-3] and not (indirect or _has_own_rows(options, given)):
             raise ValueError(f"{name} has batch dimensions {view.shape[:-3]}; expected q's, {q.shape[:-3]}")
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"k has head size {k.shape[-1]}; expected q's, {q.shape[-1]}")
@@ -149,6 +183,12 @@ def _check_qkv(machine: Machine, options: Options, given: Inputs[View]) -> tuple
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(f"k has {kv_heads} heads; expected a divisor of q's {heads} heads, in layout {layout!r}")
     return q, k, v
+
+
+def _has_own_rows(options: Options, given: Inputs[View]) -> bool:
+    """Whether q is packed, and the cache has a row for each of its sequences."""
+    is_indirect = given.block_table or given.cache_batch_idx
+    return options.layout == "thd" and options.appended is not None and not is_indirect
 
 
 def _tokens(view: View, name: str, layout: str, rank: int) -> View:
@@ -181,6 +221,14 @@ def _score_term(problem: Problem, view: View | None, name: str, dtypes: Sequence
         return None
     expect(view, name, dtypes)
     return broadcast(view, name, problem.score_shape)
+
+
+def _tree_mask(problem: Problem, view: View | None) -> View | None:
+    if view is None:
+        return None
+    expect(view, "mask", (torch.bool,))
+    queries = problem.score_shape[-2]
+    return broadcast(view, "mask", (problem.batch, queries, queries)).widen(4).swap(0, 1)
 
 
 def _check_function(problem: Problem, given: Inputs[View], mod: ModFields) -> None:
@@ -257,7 +305,8 @@ def _pattern(problem: Problem, given: Inputs[View]) -> dict[str, View]:
     if built[0] is not None and built != (queries, keys):
         raise ValueError(
             f"sparsity was built for {built[0]} queries and {built[1]} keys; expected this call's {queries} and {keys}"
-            + " (max_seqlen_q and max_seqlen_k)" * problem.packed
+            + " (max_seqlen_q and max_seqlen_k)" * (problem.packed and not problem.packed_cache)
+            + " (the cache's capacity)" * (problem.options.appended is not None)
         )
     if (bits := given.tile_bits) and (bits.strides != row_major(bits.shape) or not bits.aligned):
         raise ValueError(f"sparsity's bits have strides {bits.strides}; expected them contiguous, as they were built")
