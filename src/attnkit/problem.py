@@ -108,7 +108,7 @@ class NewKV(NamedTuple, Generic[T]):
     """What a call on a cache does first: it rotates q and the new keys, and appends those and the new values."""
 
     new_k: T | None = None  # (B, Hk, new, D), or packed as q is
-    new_v: T | None = None  # (B, Hk, new, Dv)
+    new_v: T | None = None  # (B, Hk, new, Dv), or None under `Options.v_in_k`
     rotary_cos: T | None = None  # (positions, pairs)
     rotary_sin: T | None = None
 
@@ -199,12 +199,15 @@ class Options(NamedTuple):
     mask_mod: str | None = None
     """See `Sparsity.rule`."""
     row_maxima: bool = False
+    v_in_k: bool = False
+    """v is a view of k's first channels, as in a latent cache. A forward may then read both at once."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
 # leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
 PLAIN = frozenset(
     {"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend", "whole_rows"}
+    | {"v_in_k"}
 )
 RANGES = frozenset(
     {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}

@@ -89,6 +89,9 @@ CALLS = {
     "odd": lambda: (96, torch.bfloat16, {}),
     "wide": lambda: (256, torch.bfloat16, {"causal": True}),
     "widest": lambda: (512, torch.bfloat16, {}),
+    "latent": lambda: (576, torch.bfloat16, {"causal": True}),
+    "latent-fp32": lambda: (576, torch.float32, {}),
+    "latent-terms": lambda: (576, torch.bfloat16, terms() | {"score_mod": learned(empty(H, 256))}),
     "fp32": lambda: (64, torch.float32, {}),
     "terms": lambda: (128, torch.bfloat16, terms()),
     "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
@@ -153,6 +156,12 @@ def packed(total, dtype=torch.bfloat16):
     return tensors | {"cu_seqlens_q": ints(B + 1)}, {"layout": "thd", "right": 0}
 
 
+def latent(heads, dtype=torch.bfloat16):
+    cache = pages(576, 1, dtype)
+    tensors = {"q": empty(B, 1, heads, 576), "k": cache, "v": cache[..., :512], "new_k": empty(B, 1, 1, 576)}
+    return tensors, {"v_in_k": True}
+
+
 def with_tensors(call, **tensors):
     return call[0] | tensors, call[1]
 
@@ -161,6 +170,9 @@ def with_tensors(call, **tensors):
 SERVING = {
     "mixed": lambda: with_tensors(packed(S), rotary_cos=empty(S, 64), rotary_sin=empty(S, 64)),
     "drafts": lambda: with_tensors(packed(4 * B, E4M3), tree_mask=empty(B, 8, 8, dtype=torch.bool)),
+    "latent-16": lambda: latent(16),
+    "latent-128": lambda: latent(128),
+    "latent-e4m3": lambda: latent(16, E4M3),
 }
 
 
@@ -216,7 +228,7 @@ def launches(machine, backend, call):
     else:
         size, dtype, given = CALLS[call]()
         q = empty(B, S, H, size, dtype=dtype)
-        plans = training_plans(machine, backend, q, q, **given)
+        plans = training_plans(machine, backend, q, q, q[..., :512], **given)
     return [step for plan in plans for step in plan.steps if isinstance(step, Launch)]
 
 

@@ -40,7 +40,7 @@ def assert_refused(function, arguments, changes, patterns):
     ({"k": K.half()}, r"\bk\b", "float16"),
     ({"q": Q.long(), "k": K.long(), "v": K.long()}, "int64"),
     ({"v": K.to("meta")}, r"\bv\b", "meta"),
-    ({"q": zeros(2, 5, 4, 513), "k": zeros(2, 7, 2, 513)}, "512", "513"),
+    ({"q": zeros(2, 5, 4, 577), "k": zeros(2, 7, 2, 577)}, "576", "577"),
     ({"v": zeros(2, 7, 2, 513)}, "512", "513"),
     ({"q": Q[..., :0], "k": K[..., :0]}, "head"),
     ({"layout": "sbhd"}, "layout", "sbhd", "bshd"),

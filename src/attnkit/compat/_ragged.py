@@ -13,7 +13,7 @@ from attnkit.compat._hand_back import Unserved
 from attnkit.compat._shared import Keywords
 from attnkit.functional.attention import AttentionGradients, attention
 from attnkit.functional.kvcache import attend_paged, attend_split
-from attnkit.ops.attention.validate import MAX_HEAD_SIZE
+from attnkit.ops.attention.validate import MAX_KEY_SIZE
 from attnkit.ops.checks import integer, require_tensors
 from attnkit.problem import E4M3
 
@@ -134,8 +134,8 @@ def check_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> None:
         raise ValueError(f"qv has shape {tuple(qv.shape)}; expected {(*q.shape[:-1], v.shape[-1])}")
     if v.dtype == E4M3:
         raise Unserved("qv in FP8", "qv is given with e4m3 values, which attnkit does not take")
-    if (size := k.shape[-1] + v.shape[-1]) > MAX_HEAD_SIZE:
-        raise Unserved("wide qv", f"qv makes heads of {size} channels; attnkit takes up to {MAX_HEAD_SIZE}")
+    if (size := k.shape[-1] + v.shape[-1]) > MAX_KEY_SIZE:
+        raise Unserved("wide qv", f"qv makes heads of {size} channels; attnkit takes up to {MAX_KEY_SIZE}")
 
 
 def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tensor]:

@@ -142,6 +142,8 @@ def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -
     tensors, settings = parse(q, k, k, options, shaped=True)
     _require_rng_state(tensors, settings)
     tensors.pop("v_descale", None)
+    if k.ndim and k.shape[-1] > validate.MAX_HEAD_SIZE:
+        tensors["v"] = tensors["k"][..., :1]
     dtype = settings.pop("out_dtype", None)
     with torch.no_grad():
         (probs,) = operators.probabilities(tensors, settings)

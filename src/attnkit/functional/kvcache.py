@@ -47,7 +47,8 @@ def attention_with_kvcache(
         q: (B, Sq, H, D). The last query stands at the last key.
         k_cache, v_cache: (B, capacity, Hk, D) and (B, capacity, Hk, Dv), of q's dtype or e4m3.
         cache_seqlens: (B,), or an int: the slots in use before this call. It is not updated.
-        k, v: (B, new, Hk, D) and (B, new, Hk, Dv), written from `cache_seqlens` on.
+        k, v: (B, new, Hk, D) and (B, new, Hk, Dv), written from `cache_seqlens` on. Where v_cache is a view of
+            k_cache's first channels, k alone is given.
         cu_seqlens_q: (B + 1,) edges. q, k and v are then packed, (total, heads, ...), and the LSE is (H, total).
         block_table: (B, pages of a sequence). The caches are then (pages, page size, Hk, ...).
         cache_batch_idx: (B,): each sequence's row of the caches, which may then have any number.
@@ -87,9 +88,11 @@ def attention_with_kvcache(
     if mask is not None:
         tensors["tree_mask"] = tensor(mask, "mask")
     if k is not None or v is not None:
-        tensors["new_k"], tensors["new_v"] = tensor(k, "k"), tensor(v, "v")
+        tensors["new_k"] = tensor(k, "k")
+        if v is not None:
+            tensors["new_v"] = tensor(v, "v")
         if tensors["q"] is not q:
-            tensors["new_k"], tensors["new_v"] = autocast(tensors["new_k"]), autocast(tensors["new_v"])
+            tensors |= {name: autocast(tensors[name]) for name in ("new_k", "new_v") if name in tensors}
     if rotary_cos is not None or rotary_sin is not None:
         tensors["rotary_cos"], tensors["rotary_sin"] = (
             tensor(rotary_cos, "rotary_cos"),

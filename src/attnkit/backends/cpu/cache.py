@@ -11,7 +11,7 @@ from attnkit.problem import Inputs, NewKV, Problem
 def append(problem: Problem, inputs: Inputs[Tensor], new: NewKV[Tensor], interleaved: bool, q: Tensor | None) -> None:
     """Writes the rotated queries to `q`."""
     k, v, cos, sin = new.new_k, new.new_v, new.rotary_cos, new.rotary_sin
-    assert k is not None and v is not None and inputs.key_end is not None
+    assert k is not None and inputs.key_end is not None
     lengths = inputs.key_end.flatten().expand(problem.batch).long()
     if q is not None and cos is not None and sin is not None:
         owner, index, place = _tokens(problem, inputs, problem.queries)
@@ -19,7 +19,7 @@ def append(problem: Problem, inputs: Inputs[Tensor], new: NewKV[Tensor], interle
         q[place] = _rotated(inputs.q[place].to(problem.lse_dtype), cos[at], sin[at], interleaved).to(q.dtype)
 
     owner, index, place = _tokens(problem, inputs, k.shape[-2])
-    k, v, rows, at = k[place], v[place], owner, lengths[owner] + index
+    k, rows, at = k[place], owner, lengths[owner] + index
     if cos is not None and sin is not None:
         k = _rotated(k.to(problem.lse_dtype), cos[at], sin[at], interleaved)
     if inputs.block_table is not None:
@@ -28,7 +28,8 @@ def append(problem: Problem, inputs: Inputs[Tensor], new: NewKV[Tensor], interle
     elif inputs.cache_batch_idx is not None:
         rows = inputs.cache_batch_idx.flatten().expand(problem.batch)[owner]
     written = ~is_padding(problem, inputs)[owner]
-    for cache, x, descale in ((inputs.k, k, inputs.k_descale), (inputs.v, v, inputs.v_descale)):
+    values = [] if v is None else [(inputs.v, v[place], inputs.v_descale)]
+    for cache, x, descale in ((inputs.k, k, inputs.k_descale), *values):
         if cache.dtype.itemsize == 1:
             if x.dtype != cache.dtype:  # Only an infinity that was there before becomes NaN.
                 factors = 1 if descale is None else descale.expand(problem.batch, -1, -1, -1)[owner, :, 0]

@@ -42,7 +42,7 @@ class Rotary(NamedTuple):
 def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) -> View:
     """Returns the queries to attend with."""
     inputs, k, v, cos, sin = problem.inputs, new.new_k, new.new_v, new.rotary_cos, new.rotary_sin
-    assert k is not None and v is not None
+    assert k is not None
 
     def move(source: View, target: View, factors: View | None) -> Move:
         width = next_power_of_2(source.shape[-1])
@@ -57,7 +57,7 @@ def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) ->
     moves = (
         rotary and move(inputs.q, q, None),
         move(k, inputs.k, inputs.k_descale),
-        move(v, inputs.v, inputs.v_descale),
+        v and move(v, inputs.v, inputs.v_descale),
     )
     tiles = cdiv(rows, ROWS.value)
     batch = batch_of(problem)._replace(left=None, right=None, key_start=None)
@@ -65,7 +65,7 @@ def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) ->
         batch = batch._replace(heads=problem.kv_heads, group=1)
     schedule = plane_by_plane(problem, tiles, problem.queries, 1) if problem.packed else None
     arguments = (*moves, rotary, batch, pages_of(problem), tiles, schedule, is_native(problem.machine))
-    launch(plan, _append, schedule.total if schedule else problem.batch * tiles, *arguments)
+    launch(plan, _append, schedule.total if schedule else problem.batch * tiles, *arguments, tl.constexpr(v is None))
     return q
 
 
@@ -80,6 +80,7 @@ def _append(
     tiles: tl.tensor,
     schedule: Schedule,
     NATIVE: tl.constexpr,
+    ONLY_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
@@ -112,7 +113,8 @@ def _append(
         verdict(batch.note, tl.max(is_wrong.to(tl.int32)) != 0, CACHE_ROW if pages.SIZE == 0 else PAGE, sequence.batch)
         live &= ~is_wrong
     _write(k, sequence, page, head, row, live, _read(k, rotary, sequence, head, token, at, live), NATIVE)
-    _write(v, sequence, page, head, row, live, _read(v, None, sequence, head, token, at, live), NATIVE)
+    if not ONLY_KEYS:
+        _write(v, sequence, page, head, row, live, _read(v, None, sequence, head, token, at, live), NATIVE)
 
 
 @triton.jit

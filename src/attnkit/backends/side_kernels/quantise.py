@@ -91,7 +91,7 @@ def rounded(plan: Plan, problem: Problem) -> Problem:
     widths = tuple(next_power_of_2(view.shape[-1]) for view in views)
     targets = tuple(strided(view, problem.batch_shape, width) for view, width in zip(views, widths, strict=True))
     shifts = _round(plan, problem, targets, widths, None)[1]
-    inputs, options = problem.inputs._replace(q=q, k=k, v=v), problem.options._replace(fp8=False)
+    inputs, options = problem.inputs._replace(q=q, k=k, v=v), problem.options._replace(fp8=False, v_in_k=False)
     return replace(problem, inputs=inputs, options=options, shifts=shifts)
 
 

@@ -180,6 +180,10 @@ def _query_tile(
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
     excess = tl.zeros([config.QUERIES, 1], tl.float32)
+    if config.TAIL:
+        queries = query_origin(x.q, sequence, head)
+        q_tail = load_tile(x.q, queries, row, 0, sequence.queries, config.QUERIES, config.TAIL, True, config.D)
+        dq_tail = tl.zeros([config.QUERIES, config.TAIL], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
@@ -187,6 +191,9 @@ def _query_tile(
             k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
+            if config.TAIL:
+                k_tail = load_keys(x.k, None, sequence, kv_head, key, offsets, config.TAIL, PART != CLEAR, config.D)
+                products = tl.dot(q_tail, k_tail.T, products, input_precision=config.PRECISION)
             dp = tl.dot(dout, v.T, input_precision=config.PRECISION)
             s, chain = scores_of(products, batch, terms, own, positions, PART != CLEAR)
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
@@ -194,6 +201,8 @@ def _query_tile(
             ds = score_gradient(p, dp, delta, terms, keep)
             ds = modify_backward(ds, terms, chain).to(q.dtype)
             dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
+            if config.TAIL:
+                dq_tail = tl.dot(ds, k_tail, dq_tail, input_precision=config.PRECISION)
             if stats.CENTRED:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
@@ -202,6 +211,9 @@ def _query_tile(
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
                 _add(sums.dk, sequence, target, key + offsets[:, None], dk * terms.scale)
                 _add(sums.dv, sequence, target, key + offsets[:, None], dv * keep_scale(terms.dropout))
+                if config.TAIL:
+                    dk_tail = tl.dot(ds.T, q_tail, input_precision=config.PRECISION)
+                    _add(sums.dk, sequence, target, key + offsets[:, None], dk_tail * terms.scale, config.D)
                 if sums.IN_TURN:
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
@@ -209,13 +221,22 @@ def _query_tile(
     if stats.CENTRED:
         excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, head) + rows))
         dq -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
-    dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
-    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq)
+    factor = terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
+    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq * factor)
+    if config.TAIL:
+        columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
+        if stats.CENTRED:
+            dq_tail -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
+        store_rows(
+            result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq_tail * factor
+        )
 
 
 @triton.jit
-def _add(total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor) -> None:
-    columns = tl.arange(0, tile.shape[1])[None, :]
+def _add(
+    total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor, COLUMN: tl.constexpr = 0
+) -> None:
+    columns = tl.arange(COLUMN, COLUMN + tile.shape[1])[None, :]
     live = (keys >= sequence.key_start) & (keys < sequence.key_end)
     store_rows(total, key_origin(total, sequence, head), keys, columns, live, tile, ADD=True)
 
@@ -246,6 +267,10 @@ def portable_dkdv(
 
     dk = tl.zeros([config.KEYS, config.D], tl.float32)
     dv = tl.zeros([config.KEYS, config.DV], tl.float32)
+    if config.TAIL:
+        keys = key_origin(x.k, sequence, kv_head)
+        k_tail = load_tile(x.k, keys, key, start, end, config.KEYS, config.TAIL, True, config.D)
+        dk_tail = tl.zeros([config.KEYS, config.TAIL], tl.float32)
     for head in range(work.head * heads, (work.head + 1) * heads):
         queries, douts = query_origin(x.q, sequence, head), query_origin(x.dout, sequence, head)
         row_stats = stats_origin(stats, batch, sequence, head)
@@ -260,6 +285,11 @@ def portable_dkdv(
                 dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, EDGE).to(q.dtype)
                 shift, delta, rest = load_stats(stats, row_stats + positions.query.at)
                 products = tl.dot(k, q.T, input_precision=config.PRECISION)
+                if config.TAIL:
+                    q_tail = load_tile(
+                        x.q, queries, row, 0, sequence.queries, config.QUERIES, config.TAIL, EDGE, config.D
+                    )
+                    products = tl.dot(k_tail, q_tail.T, products, input_precision=config.PRECISION)
                 dp = tl.dot(v, dout.T, input_precision=config.PRECISION)
                 s, chain = scores_of(products, batch, terms, own, positions, EDGE)
                 s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
@@ -267,9 +297,14 @@ def portable_dkdv(
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype), dout, dv, input_precision=config.PRECISION)
                 ds = modify_backward(score_gradient(p, dp, delta, terms, keep), terms, chain)
                 dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=config.PRECISION)
+                if config.TAIL:
+                    dk_tail = tl.dot(ds.to(q.dtype), q_tail, dk_tail, input_precision=config.PRECISION)
 
     rows, is_sound = key + tl.arange(0, config.KEYS)[:, None], sequence_verdict(batch, sequence)
     origin, columns = key_origin(dk_result, sequence, work.head), tl.arange(0, config.D)[None, :]
     store_rows(dk_result, origin, rows, columns, rows < sequence.keys, dk * (terms.scale * is_sound))
+    if config.TAIL:
+        columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
+        store_rows(dk_result, origin, rows, columns, rows < sequence.keys, dk_tail * (terms.scale * is_sound))
     origin, columns = key_origin(dv_result, sequence, work.head), tl.arange(0, config.DV)[None, :]
     store_rows(dv_result, origin, rows, columns, rows < sequence.keys, dv * (keep_scale(terms.dropout) * is_sound))

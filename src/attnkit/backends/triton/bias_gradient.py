@@ -30,7 +30,15 @@ from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import plane, unravel
 from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
 from attnkit.backends.triton.loop_parts import Sparse, repeated, sparse_of
-from attnkit.backends.triton.operands import Config, Operands, config_of, launch_options, load_tile, operands_of
+from attnkit.backends.triton.operands import (
+    Config,
+    Operands,
+    config_of,
+    launch_options,
+    load_tile,
+    operands_of,
+    with_tail,
+)
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import Problem
 from attnkit.runtime.launch import launch
@@ -194,6 +202,7 @@ def _score_gradient(
     shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, head) + safe_rows)
 
     products = tl.dot(q, k.T, input_precision=config.PRECISION)
+    products = with_tail(products, x, terms, sequence, head, kv_head, row, key, tl.arange(0, config.KEYS), config)
     dp = tl.dot(dout.to(q.dtype), v.T, input_precision=config.PRECISION)
     own = open_head(terms, sequence, head)
     if terms.KEY_BITS:

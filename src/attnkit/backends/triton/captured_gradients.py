@@ -45,6 +45,7 @@ from attnkit.backends.triton.operands import (
     load_keys,
     load_tile,
     operands_of,
+    with_tail,
 )
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.mods.derive import derive
@@ -172,6 +173,7 @@ def portable_dcaptured(
             k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
+            products = with_tail(products, x, terms, sequence, head, kv_head, row, key, offsets, config)
             dp = tl.dot(dout, v.T, input_precision=config.PRECISION)
             s, chain = scores_of(products, batch, terms, own, positions, PART != CLEAR)
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)

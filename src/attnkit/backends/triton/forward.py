@@ -11,7 +11,7 @@ from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
-from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
+from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
 from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax_step, store_output
 from attnkit.backends.common.split_kv import (
     Split,
@@ -22,7 +22,7 @@ from attnkit.backends.common.split_kv import (
     splits_in_use,
     store_part,
 )
-from attnkit.backends.common.strided import Strided, broadcast, load_rows
+from attnkit.backends.common.strided import Strided, broadcast
 from attnkit.backends.common.tree_mask import only_ancestors
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
@@ -48,9 +48,9 @@ from attnkit.backends.triton.operands import (
     launch_options,
     like_queries,
     load_keys,
+    load_queries,
     operands_of,
     tiled,
-    widen_queries,
 )
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles, programs_to_fill
 from attnkit.problem import Outputs, Problem
@@ -124,9 +124,10 @@ def portable_forward(
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
         walk = split_of(walk, share, shares)
-    kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
-    q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
-    q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
+    kv_head = head // batch.group
+    q, gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, 0, config.D, config)
+    if config.TAIL:
+        q_tail, tail_gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, config.D, config.TAIL, config)
     own = open_head(terms, sequence, heads)
 
     out = tl.zeros([config.QUERIES, config.DV], tl.float32)
@@ -137,7 +138,13 @@ def portable_forward(
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
             positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
-            products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+            k = like_queries(k, q, config)
+            products = tl.dot(q, k.T, input_precision=config.PRECISION) * gain
+            if config.TAIL:
+                tail = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.TAIL, PART != CLEAR, config.D)
+                products += (
+                    tl.dot(q_tail, like_queries(tail, q, config).T, input_precision=config.PRECISION) * tail_gain
+                )
             s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             s = only_ancestors(
@@ -146,7 +153,7 @@ def portable_forward(
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)
-            v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
+            v = k if config.V_IN_K else load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
     if listed is None:

@@ -8,10 +8,10 @@ import triton.language as tl
 from attnkit.backends.common.e4m3 import from_e4m3, is_native
 from attnkit.backends.common.pages import Pages, key_pointers
 from attnkit.backends.common.scores import Terms, descale
-from attnkit.backends.common.sequences import Sequence
+from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.strided import Strided, load_rows, strided
 from attnkit.backends.triton.loop_parts import parts_of
-from attnkit.backends.triton.tuning import Tiles, precision_of, tile_width
+from attnkit.backends.triton.tuning import Tiles, precision_of, spans_of, tile_width
 from attnkit.problem import Problem
 from attnkit.runtime.view import View
 
@@ -23,7 +23,10 @@ class Config(NamedTuple):
     """A tile's extent on each axis."""
     KEYS: tl.constexpr
     D: tl.constexpr
+    """With the next three, see `Spans`."""
+    TAIL: tl.constexpr
     DV: tl.constexpr
+    V_IN_K: tl.constexpr
     PRECISION: tl.constexpr
     NATIVE_E4M3: tl.constexpr
     FIRST_PART: tl.constexpr
@@ -39,8 +42,7 @@ class Operands(NamedTuple):
 
 
 def config_of(problem: Problem, queries: int, keys: int) -> Config:
-    widths = tile_width(problem.dim), tile_width(problem.v_dim)
-    precision = precision_of(problem)
+    widths, precision = spans_of(problem), precision_of(problem)
     return Config(
         *map(tl.constexpr, (queries, keys, *widths, precision)), is_native(problem.machine), *parts_of(problem)
     )
@@ -69,9 +71,10 @@ def load_tile(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     EDGE: tl.constexpr,
+    COLUMN: tl.constexpr = 0,
 ) -> tl.tensor:
     """ROWS rows from `first`. At an EDGE those outside `low` up to `high` are not read, and give zeros."""
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(COLUMN, COLUMN + WIDTH)[None, :]
     origin += first * x.row
     if EDGE:
         tile = load_rows(x, origin, rows, columns, (rows >= low - first) & (rows < high - first))
@@ -90,9 +93,10 @@ def load_keys(
     offsets: tl.tensor,
     WIDTH: tl.constexpr,
     EDGE: tl.constexpr,
+    COLUMN: tl.constexpr = 0,
 ) -> tl.tensor:
     """The rows of k or v at first + offsets. At an EDGE those that do not exist are not read, and give zeros."""
-    rows, columns = offsets[:, None], tl.arange(0, WIDTH)[None, :]
+    rows, columns = offsets[:, None], tl.arange(COLUMN, COLUMN + WIDTH)[None, :]
     live = (rows >= sequence.key_start - first) & (rows < sequence.key_end - first)
     pointers = key_pointers(x, pages, sequence, head, first, rows, live)
     return load_rows(x, pointers, 0, columns, live) if EDGE else load_rows(x, pointers, 0, columns, None)
@@ -114,6 +118,46 @@ def widen_queries(
         unit = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
         q, gain = (q.to(tl.float32) / unit).to(tl.float16), gain * unit
     return q, gain
+
+
+@triton.jit
+def load_queries(
+    x: Operands,
+    terms: Terms,
+    sequence: Sequence,
+    heads: tl.tensor,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+    COLUMN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    config: Config,
+) -> tuple:
+    """`widen_queries` of WIDTH channels of `rows`, [M, 1]. `heads` is one head, or one for each row."""
+    columns = tl.arange(COLUMN, COLUMN + WIDTH)[None, :]
+    q = load_rows(x.q, query_origin(x.q, sequence, heads), rows, columns, rows < sequence.queries)
+    return widen_queries(q, x, terms, sequence, heads, kv_head, config)
+
+
+@triton.jit
+def with_tail(
+    products: tl.tensor,
+    x: Operands,
+    terms: Terms,
+    sequence: Sequence,
+    head: tl.tensor,
+    kv_head: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    offsets: tl.tensor,
+    config: Config,
+) -> tl.tensor:
+    """Adds the tails' share to a tile of q . k, for a kernel that has no other use for them."""
+    if config.TAIL:
+        rows = row + tl.arange(0, config.QUERIES)[:, None]
+        q, gain = load_queries(x, terms, sequence, head, kv_head, rows, config.D, config.TAIL, config)
+        k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.TAIL, True, config.D)
+        products += tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+    return products
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from attnkit.backends.triton.operands import (
     load_tile,
     operands_of,
     widen_queries,
+    with_tail,
 )
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import Outputs, Problem
@@ -69,6 +70,8 @@ def portable_probabilities(
     k = load_tile(x.k, keys, key, sequence.key_start, sequence.key_end, config.KEYS, config.D, True)
     q, gain = widen_queries(q, x, terms, sequence, head, head // batch.group, config)
     products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+    offsets = tl.arange(0, config.KEYS)
+    products = with_tail(products, x, terms, sequence, head, head // batch.group, row, key, offsets, config)
     own = open_head(terms, sequence, head)
     s = scores_of(products, batch, terms, own, positions, True)[0]
     if partial.rows is not None:

@@ -14,6 +14,7 @@ from attnkit.runtime.sizes import next_power_of_2
 
 SMALLEST = 16
 """The least that a tensor-core product takes on each axis."""
+WIDEST = 512
 
 
 class Tiles(NamedTuple):
@@ -32,6 +33,8 @@ INTERPRETED = Tiles(64, 32, 4, 1)
 FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": Tiles(16, 32, 1, 3)}
 """For decoding, where the loads are all that counts."""
 BF16X6 = {64: Tiles(128, 64, 8, 2), 128: Tiles(64, 32, 4, 2)}
+LATENT = Tiles(64, 32, 8, 3)
+"""For Hopper, where v in k leaves room for the 64 rows that wgmma needs."""
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
 
@@ -46,6 +49,24 @@ def table_of(machine: Machine) -> dict[int, dict[str, Tiles]]:
 
 def tile_width(size: int) -> int:
     return max(SMALLEST, next_power_of_2(size))
+
+
+class Spans(NamedTuple):
+    """The widths of the tiles that cover a head."""
+
+    key: int
+    tail: int
+    """Of a second tile for q and k, or 0. With it, 576 channels need no padding to 1,024."""
+    value: int
+    v_in_k: bool
+    """The first tile of k is v's too."""
+
+
+def spans_of(problem: Problem) -> Spans:
+    dim, value = int(problem.dim), tile_width(problem.v_dim)
+    v_in_k = problem.options.v_in_k and dim <= 2 * value
+    key = value if v_in_k else min(tile_width(dim), WIDEST)
+    return Spans(key, tile_width(dim - key) if dim > key else 0, value, v_in_k)
 
 
 def precision_of(problem: Problem) -> str:
@@ -71,10 +92,12 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
         row = {kernel: Tiles(side, side, 4, row["dkdv"].stages)}
     elif precision_of(problem) == "bf16x6":
         row = {kernel: BF16X6[max(tile_width(problem.dim), tile_width(problem.v_dim), 64)]}
+    elif kernel == "forward" and _is_latent_on_hopper(problem):
+        row = {kernel: LATENT}
     tiles = row[kernel]
     if _term_bytes(problem) or problem.options.dropout_p:
         tiles = tiles._replace(streamed=min(tiles.streamed, 64))
-    widths = {tile_width(problem.dim), tile_width(problem.v_dim)}
+    widths = set(spans_of(problem)[:3]) - {0}
     if problem.dtype.itemsize == 4 and min(widths) == SMALLEST < max(widths):
         # For this mix, ptxas 12.8 can give a wgmma a stale descriptor. With under 64 rows, Triton uses no wgmma.
         tiles = tiles._replace(owned=min(tiles.owned, 32), warps=4)
@@ -100,8 +123,13 @@ def programs_to_fill(tiles: Tiles) -> int:
     return max(WARPS_TO_FILL // tiles.warps, 1)
 
 
+def _is_latent_on_hopper(problem: Problem) -> bool:
+    spans = spans_of(problem)
+    return spans.v_in_k and spans.key == WIDEST and problem.inputs.k.dtype.itemsize == 2 and problem.machine.arch == 90
+
+
 def _row_bytes(problem: Problem) -> int:
-    size = tile_width(max(problem.dim, problem.v_dim)) * problem.dtype.itemsize
+    size = max(spans_of(problem)[:3]) * problem.dtype.itemsize
     # An fp32 product takes its operands in two parts, and so twice the registers.
     return max(size, 512) if problem.dtype.itemsize == 4 else size
 
@@ -120,7 +148,8 @@ def _term_bytes(problem: Problem) -> int:
 
 def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
     """An upper bound, which the compile tests hold against what Triton really takes."""
-    dim, v_dim = (tile_width(size) * problem.dtype.itemsize for size in (problem.dim, problem.v_dim))
+    spans = spans_of(problem)
+    dim, v_dim = (size * problem.dtype.itemsize for size in (spans.key + spans.tail, spans.value * (not spans.v_in_k)))
     parts = problem.dtype.itemsize // 2
     owned = tiles.owned * (dim if kernel == "forward" else dim + v_dim) * parts
     step = tiles.streamed * (dim + v_dim + _term_bytes(problem) * tiles.owned + 16)
@@ -130,6 +159,8 @@ def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
         owned += tiles.streamed * (2 * tiles.owned * problem.dtype.itemsize * parts + 2 * max(dim, v_dim))
     # Through a table, half of the stages go to loading the table.
     buffers = tiles.stages // 2 + 1 if problem.inputs.block_table else tiles.stages
+    if spans.v_in_k:  # With no pipeline, each of the two products makes its own copy.
+        buffers = max(buffers, 2)
     if precision_of(problem) == "bf16x6":  # Its parts take 6 bytes where TF32's take 8.
         return owned * 3 // 4 + step * (2 * buffers + 3) // 2
     return owned + step * (buffers + 2 * (parts - 1))

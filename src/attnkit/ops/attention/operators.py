@@ -41,7 +41,25 @@ def _running(plan: Planner) -> Any:
     return lambda tensors, settings: plan_cache.run(plan, *as_planned(tensors, settings))
 
 
+def _run_forward(tensors: Tensors, settings: Settings) -> Results:
+    if tensors["v"].data_ptr() == tensors["k"].data_ptr() and _is_latent(tensors["k"], tensors["v"]):
+        settings = settings | {"v_in_k": True}
+    return plan_cache.run(planner.forward, *as_planned(tensors, settings))
+
+
+def _is_latent(k: Tensor, v: Tensor) -> bool:
+    """For two tensors at one address. A narrow head that is its own value has too little to gain for a new kernel."""
+    if k.ndim == 0 or v.shape[:-1] != k.shape[:-1] or v.ndim != k.ndim or not v.numel():
+        return False
+    is_view = all(a == b or size == 1 for a, b, size in zip(k.stride(), v.stride(), v.shape, strict=True))
+    return is_view and (v.shape[-1] < k.shape[-1] or v.shape[-1] == k.shape[-1] > 256)
+
+
 def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
+    if tensors["v"].data_ptr() == tensors["k"].data_ptr() and _is_latent(tensors["k"], tensors["v"]):
+        settings, k, v = settings | {"v_in_k": True}, tensors.get("new_k"), tensors.get("new_v")
+        if k is not None and v is not None and v.data_ptr() == k.data_ptr() and (_is_latent(k, v) or not k.numel()):
+            tensors = {name: x for name, x in tensors.items() if name != "new_v"}
     results = plan_cache.run(planner.kvcache, *as_planned(tensors, settings))
     if "new_k" in tensors:
         internals.mark_written((tensors["k"], tensors["v"]))
@@ -101,7 +119,7 @@ def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Col
 
 forward = _operator(
     schema("attention", results=3),
-    _running(planner.forward),
+    _run_forward,
     rules.fake_forward,
     Derivative(_save, _backward, constant=(2,)),
     rules.forward_axes,

@@ -30,6 +30,8 @@ from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import Shape, View, row_major
 
 MAX_HEAD_SIZE = 512
+MAX_KEY_SIZE = 576
+"""q and k may be wider than v, by the rotary channels of a latent head."""
 
 PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS | PARTIAL_TILES]
 CALLERS_NAMES = {
@@ -120,8 +122,15 @@ def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
             "rotary_cos is given with mask; a draft token's position is its depth in the tree and not its slot, "
             "so expected q and k to be rotated beforehand"
         )
-    if k is None or v is None:
+    if k is None:
         return given
+    if not problem.options.v_in_k and v is None:
+        raise TypeError("v is None; expected the new values, since v_cache is not a view of k_cache's first channels")
+    if problem.options.v_in_k and (v or cos):
+        raise ValueError(
+            f"{'v' if v else 'rotary_cos'} is given, and v_cache is a view of k_cache's first channels; expected k "
+            f"alone, {'which holds the new values' if v else 'rotated beforehand, so that the values stay as they are'}"
+        )
     for name, cache in (("k_cache", problem.inputs.k), ("v_cache", problem.inputs.v)):
         if any(size > 1 and stride == 0 for size, stride in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{name} is expanded, so its slots share memory; expected one that can be written")
@@ -129,7 +138,8 @@ def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
     leading, layout = (*tokens, problem.kv_heads), problem.options.layout
     dtypes = tuple(dict.fromkeys((problem.inputs.q.dtype, problem.inputs.k.dtype)))
     expect(k, "k", dtypes, (*leading, problem.dim))
-    expect(v, "v", (k.dtype,), (*leading, problem.v_dim))
+    if v is not None:
+        expect(v, "v", (k.dtype,), (*leading, problem.v_dim))
     if cos is not None and sin is not None:
         expect(k, "k, which is to be rotated,", FLOATS)
         expect(problem.inputs.q, "q, which is to be rotated,", FLOATS)
@@ -137,7 +147,7 @@ def new_kv_of(problem: Problem, views: dict[str, View]) -> NewKV[View]:
         if len(cos.shape) != 2 or 0 in cos.shape or 2 * cos.shape[1] > problem.dim:
             raise ValueError(f"rotary_cos has shape {cos.shape}; expected (positions, 1 to {problem.dim // 2})")
         expect(sin, "rotary_sin", FLOATS, cos.shape)
-    return given._replace(new_k=by_head(k, layout), new_v=by_head(v, layout))
+    return given._replace(new_k=by_head(k, layout), new_v=v and by_head(v, layout))
 
 
 def saved_of(problem: Problem, views: dict[str, View]) -> Saved[View]:
@@ -177,6 +187,8 @@ def _check_qkv(machine: Machine, options: Options, given: Inputs[View]) -> tuple
             raise ValueError(f"{name} has batch dimensions {view.shape[:-3]}; expected q's, {q.shape[:-3]}")
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"k has head size {k.shape[-1]}; expected q's, {q.shape[-1]}")
+    if options.fp8 and q.shape[-1] > MAX_HEAD_SIZE:
+        raise ValueError(f"precision is 'fp8' with head size {q.shape[-1]}; expected at most {MAX_HEAD_SIZE}")
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(f"v has shape {given.v.shape}; expected the length and heads of k, of shape {given.k.shape}")
     heads, kv_heads = q.shape[-3], k.shape[-3]
@@ -196,8 +208,8 @@ def _tokens(view: View, name: str, layout: str, rank: int) -> View:
     if len(view.shape) != rank:
         axes = {"bshd": "(..., S, H, D)", "bhsd": "(..., H, S, D)", "thd": "(total, H, D)"}[layout]
         raise ValueError(f"{name} has shape {view.shape}; layout {layout!r} expects {rank} dimensions, {axes}")
-    if not 1 <= view.shape[-1] <= MAX_HEAD_SIZE:
-        raise ValueError(f"{name} has head size {view.shape[-1]}; expected 1 to {MAX_HEAD_SIZE}")
+    if not 1 <= view.shape[-1] <= (widest := MAX_HEAD_SIZE if name.startswith("v") else MAX_KEY_SIZE):
+        raise ValueError(f"{name} has head size {view.shape[-1]}; expected 1 to {widest}")
     if (length := by_head(view, layout).shape[-2]) > MAX_LENGTH:
         raise ValueError(f"{name} has {length} tokens; expected at most {MAX_LENGTH}")
     view = by_head(view, layout)
