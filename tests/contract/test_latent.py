@@ -13,7 +13,7 @@ from attnkit.compat import flash_attn_interface as fa3
 
 
 def decode(backend, shape, dim, value_dim, dtype=float16, **options):
-    """Appends to a paged latent cache. Returns q, each sequence's keys as they should be then, their ends, and results."""
+    """Appends to a paged latent cache. Returns q, the keys that it should then hold, where they end, and results."""
     q, keys, _ = backend.qkv(shape, dtype, dim)
     lengths = backend.randint(0, shape.keys - shape.queries, shape.batch)
     ends, slots = lengths + shape.queries, torch.arange(shape.keys, device=q.device)

@@ -59,7 +59,7 @@ from attnkit.backends.triton.operands import (
     operands_of,
     tiled,
 )
-from attnkit.backends.triton.tuning import choose_tiles, tile_width
+from attnkit.backends.triton.tuning import choose_tiles, require_room_for_backward, tile_width
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
@@ -76,6 +76,7 @@ class Sums(NamedTuple):
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
+    require_room_for_backward(problem)
     problem = with_mask_tiles(plan, problem)
     by_query, by_key = choose_tiles(problem, "dq"), choose_tiles(problem, "dkdv")
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))

@@ -118,6 +118,16 @@ def decode_tiles(problem: Problem) -> tuple[Tiles, Splitting]:
     return tiles, splitting_of(problem, tiles.owned, tiles.streamed, programs_to_fill(tiles))
 
 
+def require_room_for_backward(problem: Problem) -> None:
+    """Even its smallest tiles hold q, k, v and dout."""
+    needed, room = 2 * SMALLEST * sum(spans_of(problem)[:3]) * problem.dtype.itemsize, problem.machine.shared_memory
+    if problem.machine.kind == "cuda" and needed > room:
+        raise ValueError(
+            f"a backward at head sizes {problem.dim} and {problem.v_dim} in {problem.dtype} needs {needed} bytes of "
+            f"shared memory, and this GPU has {room}; expected a 16-bit dtype"
+        )
+
+
 def programs_to_fill(tiles: Tiles) -> int:
     """On each SM."""
     return max(WARPS_TO_FILL // tiles.warps, 1)

@@ -10,6 +10,7 @@ def register() -> None:
     require("transformers", oldest="5.17")
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from attnkit.integrations.transformers.continuous import admit_continuous_batching
     from attnkit.integrations.transformers.families import admit_models_with_own_attention
     from attnkit.integrations.transformers.layer import attend
     from attnkit.integrations.transformers.masks import create_mask
@@ -17,3 +18,4 @@ def register() -> None:
     AttentionInterface.register("attnkit", attend)
     AttentionMaskInterface.register("attnkit", create_mask)  # without this, transformers drops the padding
     admit_models_with_own_attention()
+    admit_continuous_batching()
