@@ -201,6 +201,8 @@ class Options(NamedTuple):
     row_maxima: bool = False
     v_in_k: bool = False
     """v is a view of k's first channels, as in a latent cache. A forward may then read both at once."""
+    batch_invariant: bool = False
+    """A row's results depend on nothing but its own query, keys and values. See `backends/common/fixed_splits.py`."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
@@ -222,7 +224,7 @@ PARTIAL_TILES |= {"mask_mod"}
 PAGES = frozenset({"block_table", "cache_batch_idx"})
 FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
 DROPOUT = frozenset({"dropout_p", "rng_state"})
-SERVING = frozenset({"packed_cache", "sparse_cache", "tree_mask"})
+SERVING = frozenset({"packed_cache", "sparse_cache", "tree_mask", "batch_invariant"})
 """The first two are a cache with packed queries, and one with a pattern."""
 UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
 UNCHANGED_SCORES |= SERVING

@@ -90,6 +90,8 @@ CALLS = {
     "wide": lambda: (256, torch.bfloat16, {"causal": True}),
     "widest": lambda: (512, torch.bfloat16, {}),
     "latent": lambda: (576, torch.bfloat16, {"causal": True}),
+    "invariant": lambda: (128, torch.bfloat16, {"causal": True, "batch_invariant": True}),
+    "invariant-terms": lambda: (256, torch.bfloat16, terms() | {"batch_invariant": True}),
     "latent-fp32": lambda: (576, torch.float32, {}),
     "latent-terms": lambda: (576, torch.bfloat16, terms() | {"score_mod": learned(empty(H, 256))}),
     "fp32": lambda: (64, torch.float32, {}),
@@ -170,6 +172,7 @@ def with_tensors(call, **tensors):
 SERVING = {
     "mixed": lambda: with_tensors(packed(S), rotary_cos=empty(S, 64), rotary_sin=empty(S, 64)),
     "drafts": lambda: with_tensors(packed(4 * B, E4M3), tree_mask=empty(B, 8, 8, dtype=torch.bool)),
+    "invariant-pages": lambda: (packed(B)[0], packed(B)[1] | {"batch_invariant": True}),
     "latent-16": lambda: latent(16),
     "latent-128": lambda: latent(128),
     "latent-e4m3": lambda: latent(16, E4M3),

@@ -53,6 +53,7 @@ class AttentionOptions(TypedDict, total=False):
     precision: str | None
     descale: Descale | None
     deterministic: bool | None
+    batch_invariant: bool
     out_dtype: torch.dtype | None
 
 
@@ -212,6 +213,7 @@ READERS: dict[str, Callable[[Any, str, Tensors, Settings], None]] = {
     "scale": _setting(real),
     "dropout_p": _setting(probability),
     "deterministic": _setting(flag),
+    "batch_invariant": _setting(flag),
     "out_dtype": _setting(_out_dtype),
     "causal": _causal,
     "window": _window,

@@ -68,6 +68,8 @@ def attention(
         precision: "fp8" rounds q, k and v to e4m3 inside the call.
         descale: (q, k, v), each None, a number or (B, heads): the factors of inputs that are e4m3 already.
         deterministic: Makes the backward repeatable bit for bit. None follows `torch.use_deterministic_algorithms`.
+        batch_invariant: On a GPU, gives a row's output and LSE the same bits whatever else is in the call, and the same
+            as `attention_with_kvcache` gives.
         out_dtype: q's by default.
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
     """

@@ -39,6 +39,7 @@ def attention_with_kvcache(
     sinks: Tensor | None = None,
     descale: Descale | None = None,
     num_splits: int | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
 ) -> Any:
     """Appends k and v to the cache in place, and attends over it. There is no gradient. Returns out, or (out, lse).
@@ -78,6 +79,8 @@ def attention_with_kvcache(
     }
     if sparsity is not None:
         options["sparsity"] = sparsity
+    if batch_invariant is not False:
+        options["batch_invariant"] = batch_invariant
     tensors, settings = _over_cache(q, k_cache, v_cache, block_table, num_splits, options)
     if cu_seqlens_q is not None:
         if q.ndim != 3:

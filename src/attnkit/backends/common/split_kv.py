@@ -34,6 +34,8 @@ class Splitting(NamedTuple):
     """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
     is_long: bool = False
     """Whether the programs run long enough for their placing on the SMs to matter."""
+    keys: int = 0
+    """In each split, if that is fixed."""
 
 
 class Split(NamedTuple):
@@ -43,6 +45,8 @@ class Split(NamedTuple):
     """How many of them to use if the cache's lengths turn out to be alike."""
     parts: Strided
     """(..., H * count, Sq, DV + STATS). Unused if `count` is 1."""
+    KEYS: tl.constexpr
+    """In each split, if that is fixed, and else 0."""
 
 
 def is_decode(problem: Problem) -> bool:
@@ -57,7 +61,7 @@ def is_decode(problem: Problem) -> bool:
 
 def packs_heads(problem: Problem) -> bool:
     """Whether the forward's tiles hold several heads. Packed queries over a cache may have decoding rows among them."""
-    return is_decode(problem) or (problem.packed_cache and not problem.sparse)
+    return is_decode(problem) or (problem.packed_cache and not problem.sparse) or problem.options.batch_invariant
 
 
 def mean_lengths(problem: Problem) -> tuple[int, int]:
@@ -72,10 +76,15 @@ def packable_heads(problem: Problem) -> int:
     return 1 if mask and mask.step(-3) else problem.group  # A list of keys is for one head.
 
 
+def heads_in_tile(problem: Problem, rows: int) -> int:
+    group = packable_heads(problem)
+    return max(count for count in range(1, min(group, rows) + 1) if group % count == 0)
+
+
 def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> Splitting:
     """For tiles of rows x tile_keys, `at_once` of which fill an SM."""
-    (queries, keys), options, group = mean_lengths(problem), problem.options, packable_heads(problem)
-    heads = max(count for count in range(1, min(group, rows) + 1) if group % count == 0)
+    (queries, keys), options = mean_lengths(problem), problem.options
+    heads = heads_in_tile(problem, rows)
     if options.num_splits:
         return Splitting(heads, options.num_splits, options.num_splits)
     if options.left is not None:
@@ -93,9 +102,7 @@ def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> S
 def open_split(plan: Plan, problem: Problem, splitting: Splitting, width: int) -> Split:
     shape = (*problem.inputs.q.shape[:-3], problem.heads * splitting.splits, problem.queries, width + STATS)
     parts = (plan.empty if splitting.splits > 1 else plan.unused)(shape, torch.float32)
-    return Split(
-        splitting.heads, splitting.splits, splitting.if_even, strided(parts, problem.batch_shape, width + STATS)
-    )
+    return Split(*splitting[:3], strided(parts, problem.batch_shape, width + STATS), tl.constexpr(splitting.keys))
 
 
 @triton.jit

@@ -12,7 +12,8 @@ from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
-FEATURES = scores.TERMS
+FEATURES = scores.TERMS - {"batch_invariant"}
+"""How PyTorch rounds a product on the CPU depends on its shape."""
 
 
 def unavailable(machine: Machine) -> str | None:

@@ -42,6 +42,8 @@ def with_mask_tiles(plan: Plan, problem: Problem) -> Problem:
 def _pays(problem: Problem, mask: View) -> bool:
     if problem.sparse or problem.indirect or problem.options.fill_masked or not (mask.step(-2) and mask.step(-1)):
         return False
+    if problem.options.batch_invariant:  # A pattern has tiles of its own.
+        return False
     if mask.shape[-2] <= SIDE.value or mask.shape[-1] <= SIDE.value or is_decode(problem):
         return False
     planes = problem.batch * problem.heads

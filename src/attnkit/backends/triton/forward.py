@@ -6,13 +6,14 @@ import triton.language as tl
 from attnkit.backends.common.block_ranges import TileList, key_walk
 from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.fixed_splits import UNFUSED, fixed_split_of, fixed_splits_in_use, merged, no_keys_yet
 from attnkit.backends.common.pages import Pages, page_verdict, pages_of, without_padding
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
-from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax_step, store_output
+from attnkit.backends.common.softmax import Results, results_of, softmax_step, store_output
 from attnkit.backends.common.split_kv import (
     Split,
     is_decode,
@@ -68,7 +69,7 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
             problem, problem.heads // splitting.heads, problem.queries, tiles.owned // splitting.heads
         )
         config = config_of(problem, tiles.owned, tiles.streamed)
-        if is_decode(problem):
+        if is_decode(problem) or splitting.keys:
             config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
         split = open_split(plan, problem, splitting, config.DV.value)
         # Left alone, CUDA gives some SMs more than their share, and those lag.
@@ -83,7 +84,8 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     patterns = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
     keys = (*patterns, broadcast(inputs.tree_mask, problem.batch_shape), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
-    launch(plan, portable_forward, programs, *arguments, at_once=at_once, **launch_options(tiles))
+    options = launch_options(tiles) | (UNFUSED if problem.options.batch_invariant else {})
+    launch(plan, portable_forward, programs, *arguments, at_once=at_once, **options)
     if split and split.count > 1:
         merge_splits(plan, problem, split, results)
 
@@ -105,11 +107,14 @@ def portable_forward(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
-    share, shares = tl.program_id(0) // schedule.total, 1 if split is None else splits_in_use(split, batch)
+    FIXED: tl.constexpr = 0 if split is None else split.KEYS
+    share, shares = tl.program_id(0) // schedule.total, 1 if split is None or FIXED else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
     span = config.QUERIES if split is None else config.QUERIES // split.heads
     work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
     sequence, row = open_sequence(batch, work.sequence), work.tile * span
+    if FIXED:
+        shares = fixed_splits_in_use(split, sequence)
     if (row >= sequence.queries) | (share >= shares):
         return
     sequence = without_padding(pages, batch, sequence)
@@ -123,19 +128,26 @@ def portable_forward(
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
         walk = key_walk(listed, sequence, head, row, span, config.KEYS)
-        walk = split_of(walk, share, shares)
+        if FIXED:
+            walk = fixed_split_of(walk, split, share, listed, sequence, head, config.KEYS)
+        else:
+            walk = split_of(walk, share, shares)
     kv_head = head // batch.group
     q, gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, 0, config.D, config)
     if config.TAIL:
         q_tail, tail_gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, config.D, config.TAIL, config)
     own = open_head(terms, sequence, heads)
 
-    out = tl.zeros([config.QUERIES, config.DV], tl.float32)
-    row_max = tl.full([config.QUERIES], LOWEST, tl.float32)
-    row_sum = tl.zeros([config.QUERIES], tl.float32)
+    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
+    if FIXED:
+        earlier, current = no_keys_yet(config.QUERIES, config.DV), share
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            if FIXED:
+                if key // FIXED != current:
+                    earlier, current = merged(earlier, out, row_max, row_sum, terms), key // FIXED
+                    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
             positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             k = like_queries(k, q, config)
@@ -156,6 +168,8 @@ def portable_forward(
             v = k if config.V_IN_K else load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
+    if FIXED:
+        out, row_max, row_sum = merged(earlier, out, row_max, row_sum, terms)
     if listed is None:
         is_sound *= page_verdict(pages, batch, sequence, walk.first * config.KEYS, walk.last * config.KEYS)
     else:

@@ -2,13 +2,15 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from attnkit.backends.common.fixed_splits import fixed_splitting
 from attnkit.backends.common.split_kv import Splitting, mean_lengths, packable_heads, splitting_of
-from attnkit.problem import Problem
+from attnkit.problem import Inputs, Options, Problem
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.sizes import next_power_of_2
 
@@ -64,7 +66,7 @@ class Spans(NamedTuple):
 
 def spans_of(problem: Problem) -> Spans:
     dim, value = int(problem.dim), tile_width(problem.v_dim)
-    v_in_k = problem.options.v_in_k and dim <= 2 * value
+    v_in_k = problem.options.v_in_k and dim <= 2 * value and not problem.options.batch_invariant
     key = value if v_in_k else min(tile_width(dim), WIDEST)
     return Spans(key, tile_width(dim - key) if dim > key else 0, value, v_in_k)
 
@@ -110,12 +112,26 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
 
 def decode_tiles(problem: Problem) -> tuple[Tiles, Splitting]:
     """For the forward of a call that `packs_heads`."""
+    if problem.options.batch_invariant:
+        tiles = _invariant_tiles(problem)
+        return tiles, fixed_splitting(problem, tiles.owned, tile_width(problem.v_dim), programs_to_fill(tiles))
     inputs, tiles = problem.inputs, choose_tiles(problem, "forward")
     if mean_lengths(problem)[0] * packable_heads(problem) <= 16 and problem.machine.is_gpu:
         few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]
         narrow = _row_bytes(problem) <= 256
         tiles = _fitted(problem, "forward", few if narrow else Tiles(16, min(tiles.streamed, 32), 4, few.stages))
     return tiles, splitting_of(problem, tiles.owned, tiles.streamed, programs_to_fill(tiles))
+
+
+def _invariant_tiles(problem: Problem) -> Tiles:
+    """Their shape and their warps set the order of each sum, so only the dtype and the head sizes may choose those."""
+    bare = replace(problem, inputs=Inputs(*problem.qkv), options=Options(tf32=problem.options.tf32))
+    tiles = choose_tiles(bare, "forward")
+    if tiles.owned > 64:  # There are two accumulators.
+        tiles = tiles._replace(owned=64, warps=4 if _row_bytes(bare) <= 256 else tiles.warps)
+    while tiles.stages > 1 and _shared_memory(problem, "forward", tiles) > problem.machine.shared_memory:
+        tiles = tiles._replace(stages=tiles.stages - 1)
+    return tiles
 
 
 def require_room_for_backward(problem: Problem) -> None:

@@ -15,6 +15,7 @@ from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
 
 Views = dict[str, View]
+FORWARD_ONLY = {"batch_invariant": False}
 
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
@@ -55,7 +56,7 @@ def probabilities(plan: Plan, views: Views, settings: Settings) -> Sequence[View
 
 def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
     """dq, dk and dv have `out_dtype`."""
-    problem = validate.problem_of(plan.machine, views, settings)
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
     dq, dk, dv = (problem.by_head(plan.empty(views[name].shape, problem.out_dtype)) for name in "qkv")
@@ -76,7 +77,7 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
 
 
 def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
-    problem = validate.problem_of(plan.machine, views, settings)
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
     gradients = [

@@ -50,6 +50,14 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
     given: Inputs[View] = _fields(Inputs, views)
     options: Options = _fields(Options, settings)
     options = options._replace(block_q=int(options.block_q), block_k=int(options.block_k))
+    if options.batch_invariant:
+        for name, value in (
+            ("sparsity", options.block_q),
+            ("precision", options.fp8),
+            ("num_splits", options.num_splits),
+        ):
+            if value:
+                raise ValueError(f"batch_invariant is given with {name}; expected one of them")
     state = given.rng_state
     is_generator = state and machine.is_gpu and (state.dtype, state.device) == (torch.uint8, torch.device("cpu"))
     on_host = [*(mod.words for mod in MODS), *["rng_state"] * bool(is_generator)]
