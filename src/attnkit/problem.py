@@ -81,6 +81,7 @@ class Inputs(NamedTuple, Generic[T]):
     score_mod_words: T | None = None  # On the host: see `ModFields`
     mask_mod_words: T | None = None
     tree_mask: T | None = None  # broadcasts to (B, 1, Sq, Sq): which of a cache's last Sq keys each query sees
+    key_indices: T | None = None  # (..., Hk, Sq, K): a pattern of each query's own keys, in which -1 is none
 
 
 class ModFields(NamedTuple):
@@ -224,7 +225,7 @@ PARTIAL_TILES |= {"mask_mod"}
 PAGES = frozenset({"block_table", "cache_batch_idx"})
 FP8 = frozenset({"fp8", "q_descale", "k_descale", "v_descale"})
 DROPOUT = frozenset({"dropout_p", "rng_state"})
-SERVING = frozenset({"packed_cache", "sparse_cache", "tree_mask", "batch_invariant"})
+SERVING = frozenset({"packed_cache", "sparse_cache", "tree_mask", "batch_invariant", "key_indices"})
 """The first two are a cache with packed queries, and one with a pattern."""
 UNCHANGED_SCORES = PLAIN | RANGES | BLOCKS | PARTIAL_TILES | LISTS | PAGES | FP8 | DROPOUT | {"sinks", "bool_mask"}
 UNCHANGED_SCORES |= SERVING
@@ -319,6 +320,11 @@ class Problem:
     @property
     def sparse(self) -> bool:
         return self.options.block_q != 0
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a pattern lists keys in any order, so that a key cannot look its queries up."""
+        return self.inputs.run_count is not None or self.inputs.key_indices is not None
 
     @property
     def indirect(self) -> bool:

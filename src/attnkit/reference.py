@@ -58,7 +58,7 @@ def attention(
         q_offset = torch.tensor(q_offset, device=q.device)
     visits = None
     if sparsity is not None:
-        visits = _visits(sparsity, max_seqlen_q if layout == "thd" else q.shape[-2], k.shape[-2])
+        visits = _visits(sparsity, q.shape[-3], max_seqlen_q if layout == "thd" else q.shape[-2], k.shape[-2])
     shared = (scale, causal, window or (None, None), softcap, score_mod, sinks, dropout_p)
 
     if layout != "thd":
@@ -91,8 +91,11 @@ def attention(
     return out.transpose(0, 1), lse
 
 
-def _visits(pattern: Any, queries: int | None, keys: int) -> Tensor:
+def _visits(pattern: Any, heads: int, queries: int | None, keys: int) -> Tensor:
     """How often each query visits each key, (..., H, Sq, Sk): a count for lists, and otherwise bool."""
+    if (indices := pattern.indices) is not None:
+        visits = (indices[..., None] == torch.arange(keys, device=indices.device)).sum(dim=-2, dtype=torch.int32)
+        return visits if visits.dim() == 2 else visits.repeat_interleave(heads // visits.shape[-3], dim=-3)
     if pattern.ranges is not None:
         starts, ends = (x[..., None] for x in pattern.ranges)
         j = torch.arange(pattern.lengths[1], device=starts.device)

@@ -92,6 +92,7 @@ CALLS = {
     "latent": lambda: (576, torch.bfloat16, {"causal": True}),
     "invariant": lambda: (128, torch.bfloat16, {"causal": True, "batch_invariant": True}),
     "invariant-terms": lambda: (256, torch.bfloat16, terms() | {"batch_invariant": True}),
+    "indices": lambda: (128, torch.bfloat16, {"sparsity": Pattern.from_indices(ints(B, 1, S, 256)), "causal": True}),
     "latent-fp32": lambda: (576, torch.float32, {}),
     "latent-terms": lambda: (576, torch.bfloat16, terms() | {"score_mod": learned(empty(H, 256))}),
     "fp32": lambda: (64, torch.float32, {}),
@@ -173,6 +174,10 @@ SERVING = {
     "mixed": lambda: with_tensors(packed(S), rotary_cos=empty(S, 64), rotary_sin=empty(S, 64)),
     "drafts": lambda: with_tensors(packed(4 * B, E4M3), tree_mask=empty(B, 8, 8, dtype=torch.bool)),
     "invariant-pages": lambda: (packed(B)[0], packed(B)[1] | {"batch_invariant": True}),
+    "indices-pages": lambda: (
+        latent(64)[0] | {"key_indices": ints(B, 1, 1, S)},
+        {"v_in_k": True, "block_q": 1, "block_k": 1},
+    ),
     "latent-16": lambda: latent(16),
     "latent-128": lambda: latent(128),
     "latent-e4m3": lambda: latent(16, E4M3),

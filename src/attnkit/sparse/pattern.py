@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_listed
+from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_indexed, times_listed
 from attnkit.ops.checks import INDICES, MAX_LENGTH, integer, require_tensors
 from attnkit.ops.patterns.operators import list_slots, sort_ranges
 from attnkit.ops.selection.operators import block_lists
@@ -70,6 +70,20 @@ class Pattern(Sparsity):
             _check_list(block_count.shape, column_count=column_count, column_index=column_index)
             tensors |= {"column_count": column_count[..., None], "column_index": column_index}  # type: ignore[index,dict-item]
         return cls(block_q, RUN, tensors)
+
+    @classmethod
+    def from_indices(cls, indices: Tensor) -> "Pattern":
+        """From each query's own keys, in any order, as a top-k gives them. A key that is listed twice counts twice.
+
+        Args:
+            indices: (..., Hk or 1, Sq, K), shared by the heads of a key head. -1 is none. They are not copied.
+        """
+        require_tensors(indices=indices)
+        if indices.dtype not in INDICES:
+            raise TypeError(f"indices has dtype {indices.dtype}; expected torch.int32 or torch.int64")
+        if indices.ndim < 2 or indices.shape[-1] == 0:
+            raise ValueError(f"indices has shape {tuple(indices.shape)}; expected (..., Hk, Sq, K), with K at least 1")
+        return cls(1, 1, {"key_indices": indices})
 
     @classmethod
     def from_ranges(cls, starts: Tensor, ends: Tensor, keys: int) -> "Pattern":
@@ -135,6 +149,11 @@ class Pattern(Sparsity):
         return cls(SIDE, SIDE, blocks | tensors, (queries, keys))
 
     @property
+    def indices(self) -> Tensor | None:
+        """The tensor that `from_indices` took, or None for any other pattern."""
+        return self._tensors.get("key_indices")
+
+    @property
     def ranges(self) -> tuple[Tensor, Tensor] | None:
         """Copies of the starts and ends, clamped to the keys, or None unless it is from ranges."""
         return self._copies("range_starts", "range_ends")
@@ -149,12 +168,12 @@ class Pattern(Sparsity):
 
     @property
     def block_map(self) -> Tensor | None:
-        """A bool (..., H, NQ, NK), or None for a pattern of lists. It is a copy, as a pattern never changes."""
+        """A bool (..., H, NQ, NK), or None for lists or indices. It is a copy, as a pattern never changes."""
         return self._tensors["block_map"].clone() if "block_map" in self._tensors else None
 
     @property
     def lists(self) -> tuple[Any, ...] | None:
-        """The four tensors that `from_lists` took, or None for a block map."""
+        """The four tensors that `from_lists` took, or None for any other pattern."""
         runs, offsets, columns, index = map(self._tensors.get, LIST_FIELDS)
         return None if runs is None else (runs[..., 0], offsets, None if columns is None else columns[..., 0], index)
 
@@ -165,6 +184,8 @@ class Pattern(Sparsity):
         """
         if self.lengths is not None:
             return torch.cat([x.any(-2, keepdim=True) if x.shape[-2] else x for x in self._kept(keys)], -2).int()
+        if self.indices is not None:
+            return times_indexed(self.indices, keys)
         if (block_map := self._tensors.get("block_map")) is None:
             return times_listed([*map(self._tensors.get, LIST_FIELDS)], 0, keys)
         if block_map.shape[-1] != -(-keys // self.block_k):
@@ -198,6 +219,8 @@ class Pattern(Sparsity):
 
     def __repr__(self) -> str:
         model = next(iter(self._tensors.values()))
+        if self.indices is not None:
+            return f"Pattern(indices {tuple(model.shape)})"
         if self.lengths is not None:
             kind = "function" if "tile_bits" in self._tensors else "ranges"
             return f"Pattern({kind} {(*model.shape[:-2], *self.lengths)})"
@@ -236,7 +259,7 @@ class Pattern(Sparsity):
         if keys is not None:
             return self.counts(keys)
         if self.block_map is None:
-            raise ValueError("keys is None; a pattern of lists does not know how many there are")
+            raise ValueError("keys is None; a pattern of lists or indices does not know how many there are")
         return self.block_map
 
 

@@ -61,7 +61,9 @@ def is_decode(problem: Problem) -> bool:
 
 def packs_heads(problem: Problem) -> bool:
     """Whether the forward's tiles hold several heads. Packed queries over a cache may have decoding rows among them."""
-    return is_decode(problem) or (problem.packed_cache and not problem.sparse) or problem.options.batch_invariant
+    if problem.sparse:
+        return problem.inputs.key_indices is not None
+    return is_decode(problem) or problem.packed_cache or problem.options.batch_invariant
 
 
 def mean_lengths(problem: Problem) -> tuple[int, int]:
@@ -73,12 +75,16 @@ def mean_lengths(problem: Problem) -> tuple[int, int]:
 
 def packable_heads(problem: Problem) -> int:
     mask = problem.inputs.mask
-    return 1 if mask and mask.step(-3) else problem.group  # A list of keys is for one head.
+    return 1 if mask and mask.step(-3) and not problem.sparse else problem.group  # A mask's list is for one head.
 
 
 def heads_in_tile(problem: Problem, rows: int) -> int:
     group = packable_heads(problem)
     return max(count for count in range(1, min(group, rows) + 1) if group % count == 0)
+
+
+def queries_in_tile(problem: Problem, rows: int, heads: int) -> int:
+    return 1 if problem.inputs.key_indices else rows // heads
 
 
 def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> Splitting:
@@ -89,12 +95,14 @@ def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> S
         return Splitting(heads, options.num_splits, options.num_splits)
     if options.left is not None:
         keys = least(keys, options.left + queries + (0 if options.right is None else options.right))
-    programs = problem.batch * (problem.heads // heads) * cdiv(queries, rows // heads)
+    if indices := problem.inputs.key_indices:
+        keys = indices.shape[-1]
+    programs = problem.batch * (problem.heads // heads) * cdiv(queries, queries_in_tile(problem, rows, heads))
     slots, steps = at_once * problem.machine.processors, cdiv(keys, tile_keys)
     if programs * steps < 4 * slots:  # So little work that a part's fixed cost would outweigh it.
         slots //= 2
     if_even = splits = most(1, least(slots // programs, steps))
-    if problem.batch > 1 and (problem.inputs.key_end is not None or problem.packed):
+    if problem.batch > 1 and not indices and (problem.inputs.key_end is not None or problem.packed):
         splits = most(splits, least(keys // UNEVEN_KEYS, cdiv(UNEVEN_WAVES * slots, programs)))
     return Splitting(heads, splits, if_even, programs * steps >= 16 * slots)
 

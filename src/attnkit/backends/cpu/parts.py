@@ -44,6 +44,10 @@ class Part:
     def of_keys(self, x: Tensor) -> Tensor:
         return cut(x, (*self.batch, self.kv_heads, slice(None), slice(None)))[..., self.extent.k_rows, :]
 
+    def of_indices(self, x: Tensor) -> Tensor:
+        """This part of `Inputs.key_indices`."""
+        return cut(x, (*self.batch, self.kv_heads, slice(None), slice(None)))[..., : self.extent.queries, :]
+
     def of_scores(self, x: Tensor, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
         """A tile of a tensor that broadcasts to the scores."""
         return cut(x, (*self.batch, self.heads, rows, columns))

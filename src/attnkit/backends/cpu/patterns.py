@@ -22,6 +22,13 @@ def times_listed(lists: Sequence[Tensor | None], start: int, stop: int) -> Tenso
     return steps.cumsum(-1, dtype=torch.int32)[..., :-1]
 
 
+def times_indexed(indices: Tensor, keys: int) -> Tensor:
+    """An int32 (..., keys), given indices (..., K). Those out of range are left out."""
+    places = indices.long().where((indices >= 0) & (indices < keys), keys)
+    counts = places.new_zeros((*places.shape[:-1], keys + 1), dtype=torch.int32)
+    return counts.scatter_add_(-1, places, torch.ones_like(places, dtype=torch.int32))[..., :-1]
+
+
 def kept_by_bits(slots: Tensor, bits: Tensor, queries: int, columns: slice) -> Tensor:
     """A bool (..., queries, columns) for the first queries of a block, given its row of slots, (..., 1, NK)."""
     first = columns.start // SIDE

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnkit.backends.cpu import dropout, e4m3
 from attnkit.backends.cpu.mods import ScoreMod
 from attnkit.backends.cpu.parts import Part, cut
+from attnkit.backends.cpu.patterns import times_indexed
 from attnkit.backends.cpu.tiling import Tile
 from attnkit.problem import FILL, SCORE_FUNCTIONS, SHIFTED_SCORES, Inputs, Problem, drop_rule
 
@@ -44,6 +45,9 @@ class Scorer:
         self.q = self._widened(part.of_queries(inputs.q), inputs.q_descale, part.heads)
         self.k = self._widened(self._own_keys(inputs.k), inputs.k_descale, part.kv_heads)
         self.v = self._widened(self._own_keys(inputs.v), inputs.v_descale, part.kv_heads)
+        if inputs.key_indices is not None:  # A key that no query lists may hold NaN.
+            is_listed = times_indexed(part.of_indices(inputs.key_indices).flatten(-2), self.k.shape[-2])[..., None] > 0
+            self.k, self.v = self.k.where(is_listed, 0), self.v.where(is_listed, 0)
         self.lost = None
         if problem.options.fp8:
             keys = slice(part.extent.key_start, part.extent.key_end)

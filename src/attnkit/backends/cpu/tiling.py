@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkit.backends.cpu.mods import kept_by_rule
 from attnkit.backends.cpu.parts import Extent, Part, parts, spans
-from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_listed
+from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_indexed, times_listed
 from attnkit.problem import MIXED, SIDE, Inputs, Problem
 
 TILE_QUERIES = 256
@@ -78,7 +78,7 @@ def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple
     options = problem.options
     if problem.sparse:  # Where heads differ in what they keep, few are taken together.
         is_shared = inputs.block_map is not None and inputs.block_map.shape[-3] == 1
-        height = options.block_q
+        height = options.block_q if inputs.key_indices is None else TILE_QUERIES // 4
         heads = min(problem.heads, TILE_SCORES // (height * TILE_KEYS)) if is_shared else 1
     elif wide and inputs.mask is None and options.left is None and options.right is None:
         height = heads = sys.maxsize
@@ -99,7 +99,7 @@ def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, w
     for rows in (*spans(0, first, height), *spans(stop, part.extent.queries, height)):
         tiles = _window_tiles(problem, part.extent, rows, wide)
         if problem.sparse:
-            tiles = _listed(problem, inputs, part, rows.start // height, tiles)
+            tiles = _listed(problem, inputs, part, rows.start // height, rows, tiles)
         if inputs.tree_mask is not None:
             tiles = _in_tree(inputs.tree_mask, part, tiles)
         yield Block(rows, tiles if inputs.mask is None else _masked(problem, inputs.mask, part, tiles))
@@ -119,11 +119,15 @@ def _bands(problem: Problem, extent: Extent, height: int) -> list[Band]:
     return [Band(rows, slice(rows.start + low, rows.stop + high), hidden) for rows in runs]
 
 
-def _listed(problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, tiles: Iterator[Tile]) -> Iterator[Tile]:
-    """Cuts each tile down to the span of its listed keys."""
+def _listed(
+    problem: Problem, inputs: Inputs[Tensor], part: Part, row: int, queries: slice, tiles: Iterator[Tile]
+) -> Iterator[Tile]:
+    """Cuts each tile of the block numbered `row` down to the span of its listed keys."""
     own = slice(row, row + 1)
     if inputs.block_map is not None:
         counts = part.of_scores(inputs.block_map, own).repeat_interleave(problem.options.block_k, -1)
+    elif inputs.key_indices is not None:
+        counts = times_indexed(part.of_indices(inputs.key_indices)[..., queries, :], part.extent.key_end)
     else:
         lists = (inputs.run_count, inputs.run_offset, inputs.column_count, inputs.column_index)
         counts = times_listed([x if x is None else part.of_scores(x, own) for x in lists], 0, part.extent.key_end)

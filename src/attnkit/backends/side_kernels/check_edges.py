@@ -32,7 +32,7 @@ class Side(NamedTuple):
 def check_values(plan: Plan, problem: Problem) -> Problem:
     """Gives a problem what its kernels need to report faults."""
     inputs, options = problem.inputs, problem.options
-    if not (problem.packed or options.appended is not None or inputs.run_count):
+    if not (problem.packed or options.appended is not None or problem.gathers):
         return problem
     faults = problem.faults._replace(note=plan.fault_note)
     if problem.packed:

@@ -3,8 +3,8 @@
 Both rebuild the probabilities, so together they take seven matrix products where five would do. In return every
 gradient has a single owner: there are no atomics and no fp32 copy of dq, and the result is always repeatable.
 
-A pattern of lists cannot be turned round to give each key its queries. There the first kernel does it all, and adds
-to dk and dv by atomics. To be repeatable, it gives each head to one program.
+A pattern of lists or indices cannot be turned round to give each key its queries. There the first kernel does it all,
+and adds to dk and dv by atomics. To be repeatable, it gives each head to one program.
 """
 
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.block_ranges import TileList, key_walk, query_walk, tile_of
+from attnkit.backends.common.block_ranges import TileList, query_walk, tile_of
 from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.dropout import dropped, keep_scale
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
-from attnkit.backends.common.positions import Positions, across, down
+from attnkit.backends.common.positions import Positions, across, down, unsplit
 from attnkit.backends.common.schedule import Schedule, key_work, plane_by_plane, query_work, schedule_of
 from attnkit.backends.common.scores import (
     Terms,
@@ -29,7 +29,8 @@ from attnkit.backends.common.scores import (
 )
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.common.softmax import recompute_p, score_gradient
-from attnkit.backends.common.strided import Strided, store_rows
+from attnkit.backends.common.split_kv import heads_in_tile
+from attnkit.backends.common.strided import Strided, load_rows, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
@@ -47,6 +48,7 @@ from attnkit.backends.triton.loop_parts import (
     part_keys,
     part_length,
     walk_length,
+    walk_of,
     walk_step,
 )
 from attnkit.backends.triton.operands import (
@@ -67,12 +69,12 @@ from attnkit.runtime.view import View
 
 
 class Sums(NamedTuple):
-    """dk and dv in fp32, for a pattern of lists."""
+    """dk and dv in fp32, for a pattern of lists or indices."""
 
     dk: Strided
     dv: Strided
     IN_TURN: tl.constexpr
-    """A program takes all the tiles of one query head, and has sums of its own."""
+    """A program takes all the tiles of one query head, or of those that a tile packs, and has sums of its own."""
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
@@ -82,7 +84,7 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
 
-    if problem.inputs.run_count is None:
+    if not problem.gathers:
         _key_gradients(plan, problem, shared, gradients)
     _query_gradient(plan, problem, shared, gradients)
     if gradients.dbias is not None:
@@ -91,9 +93,13 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
 
 def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
     tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
-    in_turn = inputs.run_count is not None and problem.options.deterministic
-    if in_turn:
-        schedule = plane_by_plane(problem, problem.heads, problem.queries, tiles.owned)
+    config, in_turn = config_of(problem, tiles.owned, tiles.streamed), problem.gathers and problem.options.deterministic
+    heads, span = 1, tiles.owned
+    if inputs.key_indices:
+        heads, span = heads_in_tile(problem, tiles.owned), 1
+        config = config._replace(HEADS=tl.constexpr(heads))
+    if in_turn or inputs.key_indices:
+        schedule = plane_by_plane(problem, problem.heads // heads, problem.queries, span)
     else:
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
@@ -103,15 +109,15 @@ def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradi
         *shared,
         *keys,
         schedule,
-        config_of(problem, tiles.owned, tiles.streamed),
-        centring_of(problem, None if inputs.run_count else gradients.dv, tile_width(problem.dim)),
+        config,
+        centring_of(problem, None if problem.gathers else gradients.dv, tile_width(problem.dim)),
         tiled(problem, gradients.dq),
     )
     programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
-    if inputs.run_count is None:
+    if not problem.gathers:
         launch(plan, portable_dq, programs, *arguments, None, **options)
         return
-    with key_gradient_parts(plan, gradients, problem.group if in_turn else 1, summed=True) as parts:
+    with key_gradient_parts(plan, gradients, problem.group // heads if in_turn else 1, summed=True) as parts:
         sums = Sums(*(tiled(problem, view) for view in parts), tl.constexpr(in_turn))
         launch(plan, portable_dq, programs, *arguments, sums, **options)
 
@@ -144,9 +150,10 @@ def portable_dq(
     sums: Sums,
 ) -> None:
     tiles = schedule.tiles if sums is not None and sums.IN_TURN else 1
+    SPAN: tl.constexpr = 1 if config.HEADS else config.QUERIES
     for turn in range(tiles):
-        work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, config.QUERIES)
-        sequence, row = open_sequence(batch, work.sequence), work.tile * config.QUERIES
+        work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, SPAN)
+        sequence, row = open_sequence(batch, work.sequence), work.tile * SPAN
         if row < sequence.queries:
             head = work.head
             _query_tile(
@@ -171,24 +178,33 @@ def _query_tile(
     head: tl.tensor,
     row: tl.tensor,
 ) -> None:
-    rows, kv_head = row + tl.arange(0, config.QUERIES)[:, None], head // batch.group
-    q = load_tile(x.q, query_origin(x.q, sequence, head), row, 0, sequence.queries, config.QUERIES, config.D, True)
-    douts = query_origin(x.dout, sequence, head)
-    dout = load_tile(x.dout, douts, row, 0, sequence.queries, config.QUERIES, config.DV, True).to(q.dtype)
-    shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, head) + rows)
-    own = open_head(terms, sequence, head)
-    walk = key_walk(listed, sequence, head, row, config.QUERIES, config.KEYS)
+    SPAN: tl.constexpr = 1 if config.HEADS else config.QUERIES
+    slots = tl.arange(0, config.QUERIES)
+    if config.HEADS:  # Rows that are left over repeat the first heads, with probabilities of 0.
+        head, own_sums = head * config.HEADS, head
+        heads, queries = (head + slots % config.HEADS)[:, None], unsplit(down(row, slots * 0))
+        live = slots[:, None] < config.HEADS
+    else:
+        own_sums, heads, queries = head, head, down(row, slots)
+        live = queries.at < sequence.queries
+    rows, kv_head = queries.at, head // batch.group
+    q = _load_queries(x.q, sequence, heads, row, 0, config.D, config)
+    dout = _load_queries(x.dout, sequence, heads, row, 0, config.DV, config).to(q.dtype)
+    shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, heads) + rows)
+    if config.HEADS:
+        shift = tl.where(live, shift, float("inf"))
+    own = open_head(terms, sequence, heads)
+    walk = walk_of(listed, sparse, sequence, head, row, SPAN, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
     excess = tl.zeros([config.QUERIES, 1], tl.float32)
     if config.TAIL:
-        queries = query_origin(x.q, sequence, head)
-        q_tail = load_tile(x.q, queries, row, 0, sequence.queries, config.QUERIES, config.TAIL, True, config.D)
+        q_tail = _load_queries(x.q, sequence, heads, row, config.D, config.TAIL, config)
         dq_tail = tl.zeros([config.QUERIES, config.TAIL], tl.float32)
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
-            positions = Positions(down(row, tl.arange(0, config.QUERIES)), key_axis(key, offsets, PART))
+            positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, None, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             v = load_keys(x.v, None, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             products = tl.dot(q, k.T, input_precision=config.PRECISION)
@@ -207,7 +223,7 @@ def _query_tile(
             if stats.CENTRED:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
-                target = head if sums.IN_TURN else kv_head
+                target = own_sums if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
                 _add(sums.dk, sequence, target, key + offsets[:, None], dk * terms.scale)
@@ -220,17 +236,33 @@ def _query_tile(
 
     columns = tl.arange(0, config.D)[None, :]
     if stats.CENTRED:
-        excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, head) + rows))
-        dq -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
+        excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, heads) + rows))
+        dq -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
     factor = terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
-    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq * factor)
+    store_rows(result, query_origin(result, sequence, heads), rows, columns, live, dq * factor)
     if config.TAIL:
         columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
         if stats.CENTRED:
-            dq_tail -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
-        store_rows(
-            result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq_tail * factor
-        )
+            dq_tail -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
+        store_rows(result, query_origin(result, sequence, heads), rows, columns, live, dq_tail * factor)
+
+
+@triton.jit
+def _load_queries(
+    x: Strided,
+    sequence: Sequence,
+    heads: tl.tensor,
+    row: tl.tensor,
+    COLUMN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    config: Config,
+) -> tl.tensor:
+    origin = query_origin(x, sequence, heads)
+    if config.HEADS:
+        tile = load_rows(x, origin, row, tl.arange(COLUMN, COLUMN + WIDTH)[None, :], None)
+    else:
+        tile = load_tile(x, origin, row, 0, sequence.queries, config.QUERIES, WIDTH, True, COLUMN)
+    return tile
 
 
 @triton.jit

@@ -217,9 +217,7 @@ def _score_gradient(
     if partial.rows is not None:
         key = tl.cast(key, tl.int32)  # The interpreter counts loops in Python ints.
         s = only_kept(s, partial, sequence, head, positions, row, key, True)
-    p = repeated(
-        through_mask(recompute_p(s, shift, rest, terms), terms, chain), sparse, sequence, head, row, positions.key.at
-    )
+    p = repeated(through_mask(recompute_p(s, shift, rest, terms), terms, chain), sparse, sequence, head, row, positions)
     ds = score_gradient(p, dp, delta, terms, survivors(terms, own, positions))
     if batch.query_edges is not None:
         ds = tl.where(positions.query.at < sequence.queries, ds, 0.0)

@@ -84,6 +84,8 @@ class Sums(NamedTuple):
 
 def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradients: Many[View | None]) -> None:
     """`gradients` has a contiguous view for each captured tensor that wants one."""
+    if problem.inputs.key_indices:
+        raise ValueError("what score_mod captures gets no gradient under a pattern from indices; expected it detached")
     problem, wanted = with_mask_tiles(plan, problem), tuple(at for at, view in enumerate(gradients) if view)
     derived, repeatable = derive(problem.options.score_mod), problem.options.deterministic
     loads = [tensor for at, _ in derived.slopes if (tensor := derived.nodes[at].value) in wanted]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.block_ranges import TileList, key_walk
+from attnkit.backends.common.block_ranges import TileList
 from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.fixed_splits import UNFUSED, fixed_split_of, fixed_splits_in_use, merged, no_keys_yet
@@ -19,6 +19,7 @@ from attnkit.backends.common.split_kv import (
     is_decode,
     open_split,
     packs_heads,
+    queries_in_tile,
     split_of,
     splits_in_use,
     store_part,
@@ -41,6 +42,7 @@ from attnkit.backends.triton.loop_parts import (
     lists_of,
     part_keys,
     part_length,
+    walk_of,
 )
 from attnkit.backends.triton.operands import (
     Config,
@@ -65,9 +67,8 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
     if packs_heads(problem):
         tiles, splitting = decode_tiles(problem)
-        schedule = schedule_of(
-            problem, problem.heads // splitting.heads, problem.queries, tiles.owned // splitting.heads
-        )
+        span = queries_in_tile(problem, tiles.owned, splitting.heads)
+        schedule = schedule_of(problem, problem.heads // splitting.heads, problem.queries, span)
         config = config_of(problem, tiles.owned, tiles.streamed)
         if is_decode(problem) or splitting.keys:
             config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
@@ -110,7 +111,7 @@ def portable_forward(
     FIXED: tl.constexpr = 0 if split is None else split.KEYS
     share, shares = tl.program_id(0) // schedule.total, 1 if split is None or FIXED else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
-    span = config.QUERIES if split is None else config.QUERIES // split.heads
+    span = config.QUERIES if split is None else config.QUERIES // split.heads if sparse.indices is None else 1
     work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
     sequence, row = open_sequence(batch, work.sequence), work.tile * span
     if FIXED:
@@ -121,13 +122,13 @@ def portable_forward(
     is_sound = sequence_verdict(batch, sequence)
     if split is None:
         head, heads, own_heads, rows, queries = work.head, work.head, work.head, row + slots, down(row, slots)
-        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
+        walk = walk_of(listed, sparse, sequence, head, row, span, config.KEYS)
     else:  # The tile's rows go through several heads for each query, and the program takes a share of the keys.
         head = work.head * split.heads
         own_heads = head + slots % split.heads
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
-        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
+        walk = walk_of(listed, sparse, sequence, head, row, span, config.KEYS)
         if FIXED:
             walk = fixed_split_of(walk, split, share, listed, sequence, head, config.KEYS)
         else:
@@ -160,7 +161,7 @@ def portable_forward(
             s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             s = only_ancestors(
-                s, tree, batch, sequence, positions, batch.keys if PART == COLUMNS else key + config.KEYS
+                s, tree, batch, sequence, positions, batch.keys if PART >= COLUMNS else key + config.KEYS
             )
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
@@ -170,7 +171,7 @@ def portable_forward(
 
     if FIXED:
         out, row_max, row_sum = merged(earlier, out, row_max, row_sum, terms)
-    if listed is None:
+    if listed is None and sparse.indices is None:
         is_sound *= page_verdict(pages, batch, sequence, walk.first * config.KEYS, walk.last * config.KEYS)
     else:
         is_sound *= page_verdict(pages, batch, sequence, sequence.key_start, sequence.key_end)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnkit import problem as problems
-from attnkit.backends.common.block_ranges import PARTIAL, TileList, Walk, list_row, tile_of
+from attnkit.backends.common.block_ranges import PARTIAL, TileList, Walk, key_walk, list_row, tile_of
 from attnkit.backends.common.faults import LIST, verdict
 from attnkit.backends.common.partial_tiles import PartialTiles, only_kept
 from attnkit.backends.common.positions import Axis, Positions, across, unsplit
@@ -14,8 +14,8 @@ from attnkit.backends.common.sequences import Batch, Sequence, clamp
 from attnkit.backends.common.strided import Strided, by_row
 from attnkit.problem import Problem
 
-CLEAR, EDGES, WHOLE, RUNS, COLUMNS = (tl.constexpr(at) for at in range(5))
-"""The parts: steps that hide nothing; the others; both together; and the two halves of a pattern of lists."""
+CLEAR, EDGES, WHOLE, RUNS, COLUMNS, INDICES = (tl.constexpr(at) for at in range(6))
+"""The parts: steps that hide nothing; the others; both together; a pattern's two lists; and a query's own keys."""
 
 RUN = tl.constexpr(problems.RUN)
 
@@ -29,7 +29,7 @@ class Entries(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """A pattern, as it was given. It has either a map or runs, and a dense call has neither.
+    """A pattern, as it was given. It has a map, runs or indices, and a dense call has none of them.
 
     A kernel asks about its members, because Triton 3.6 cannot compile `is None` of a tuple that holds a None.
     """
@@ -40,15 +40,23 @@ class Sparse(NamedTuple):
     rows: int | None = None
     BLOCK_Q: tl.constexpr = None
     BLOCK_K: tl.constexpr = None
+    indices: Strided | None = None  # (..., Hk, Sq, room)
+    room: int | None = None
+    group: int | None = None
 
 
 def lists_of(problem: Problem) -> Sparse:
     """For the kernels that walk a block map by its `TileList`."""
-    return sparse_of(problem) if problem.inputs.run_count else Sparse()
+    return sparse_of(problem) if problem.gathers else Sparse()
 
 
 def sparse_of(problem: Problem) -> Sparse:
     inputs, shape = problem.inputs, problem.batch_shape
+    if indices := inputs.key_indices:
+        rows, room = indices.shape[-2:]
+        return Sparse(
+            rows=rows, BLOCK_Q=tl.constexpr(1), indices=by_row(indices, shape), room=room, group=problem.group
+        )
     if (model := inputs.block_map or inputs.run_count) is None:
         return Sparse()
     runs, columns = (
@@ -61,15 +69,35 @@ def sparse_of(problem: Problem) -> Sparse:
 
 def parts_of(problem: Problem) -> tuple[tl.constexpr, tl.constexpr]:
     """As a range."""
+    if problem.inputs.key_indices:
+        return INDICES, tl.constexpr(INDICES.value + 1)
     if problem.inputs.run_count is None:
         return CLEAR, WHOLE
     return RUNS, tl.constexpr(COLUMNS.value + (problem.inputs.column_count is not None))
 
 
 @triton.jit
+def walk_of(
+    listed: TileList,
+    sparse: Sparse,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    KEYS: tl.constexpr,
+) -> Walk:
+    """`key_walk`, or the steps through a query's indices."""
+    if sparse.indices is None:
+        walk = key_walk(listed, sequence, head, row, rows, KEYS)
+    else:
+        walk = Walk(row * 0, row * 0, row * 0, tl.where(sequence.real, tl.cdiv(sparse.room, KEYS), 0))
+    return walk
+
+
+@triton.jit
 def walk_length(walk: Walk, PART: tl.constexpr) -> tl.tensor:
     clear, whole = walk.clear_last - walk.clear_first, walk.last - walk.first
-    return clear if PART == CLEAR else whole if PART == WHOLE else whole - clear
+    return clear if PART == CLEAR else whole if PART >= WHOLE else whole - clear
 
 
 @triton.jit
@@ -93,6 +121,12 @@ def _open(listed: Entries, sparse: Sparse, sequence: Sequence, head: tl.tensor, 
 
 
 @triton.jit
+def _indices(sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, at: tl.tensor) -> tl.tensor:
+    entries = _own(sparse.indices, sparse, sequence, head // sparse.group, row)
+    return tl.load(entries + at * sparse.indices.column, mask=at < sparse.room, other=-1)
+
+
+@triton.jit
 def _position(entry: tl.tensor, sequence: Sequence) -> tl.tensor:
     """An entry out of range becomes the end of the keys, where all is hidden."""
     return tl.where(entry < 0, sequence.keys, tl.minimum(entry, sequence.keys)).to(tl.int32)
@@ -101,9 +135,14 @@ def _position(entry: tl.tensor, sequence: Sequence) -> tl.tensor:
 @triton.jit
 def list_verdict(sparse: Sparse, batch: Batch, sequence: Sequence, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     """On the lists of the block that holds `row`."""
-    found = 1.0
+    found, keys = 1.0, batch.keys if batch.score_columns is None else batch.score_columns
+    if sparse.indices is not None:
+        wrong = tl.zeros([256], tl.int32)
+        for first in range(0, sparse.room, 256):
+            entry = _indices(sparse, sequence, head, row, first + tl.arange(0, 256))
+            wrong |= ((entry < -1) | (entry >= keys)).to(tl.int32)
+        found = verdict(batch.note, (tl.max(wrong, 0) != 0) & sequence.real, LIST, sequence.batch)
     if sparse.runs is not None:
-        keys = batch.keys if batch.score_columns is None else batch.score_columns
         is_wrong = _is_wrong(sparse.runs, sparse, sequence, head, row, keys)
         if sparse.columns is not None:
             is_wrong |= _is_wrong(sparse.columns, sparse, sequence, head, row, keys)
@@ -166,6 +205,9 @@ def part_keys(
         at = index * KEYS + offsets
         found = tl.load(entries + at * sparse.columns.entries.column, mask=at < count, other=-1)
         first, offsets = 0, _position(found, sequence)
+    elif PART == INDICES:
+        found = _indices(sparse, sequence, head, row, walk_step(walk, index, PART) * KEYS + offsets)
+        first, offsets = 0, _position(found, sequence)
     else:
         tile, flags = tile_of(listed, sequence, head, row, walk_step(walk, index, PART), KEYS)
         first = tile * KEYS
@@ -197,11 +239,17 @@ def key_axis(first: tl.tensor, offsets: tl.tensor, PART: tl.constexpr) -> Axis:
 
 @triton.jit
 def repeated(
-    p: tl.tensor, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, keys: tl.tensor
+    p: tl.tensor, sparse: Sparse, sequence: Sequence, head: tl.tensor, row: tl.tensor, positions: Positions
 ) -> tl.tensor:
     """For a kernel that does not walk the pattern: each probability, times how often its key is listed."""
     if sparse.rows is not None:
+        keys = positions.key.at
         times = keys * 0
+        if sparse.indices is not None:
+            times += positions.query.at * 0
+            entries = _own(sparse.indices, sparse, sequence, head // sparse.group, positions.query.at)
+            for at in range(sparse.room):
+                times += (tl.load(entries + at * sparse.indices.column) == keys).to(tl.int32)
         if sparse.block_map is not None:
             blocks = _own(sparse.block_map, sparse, sequence, head, row) + keys // sparse.BLOCK_K
             times += tl.load(blocks, mask=keys < sequence.key_end, other=0)

@@ -32,6 +32,8 @@ class Config(NamedTuple):
     FIRST_PART: tl.constexpr
     """The range of parts in which a key walk is taken."""
     LAST_PART: tl.constexpr
+    HEADS: tl.constexpr = tl.constexpr(0)
+    """In the backward of a pattern from indices: a tile's rows are this many heads of one query."""
 
 
 class Operands(NamedTuple):

@@ -82,7 +82,7 @@ def portable_probabilities(
     rest = 0.0
     if lse_rest is not None:
         rest = tl.load(query_origin(lse_rest, sequence, head) + positions.query.at * lse_rest.row, mask=live, other=0.0)
-    times = repeated(tl.full(positions.key.at.shape, 1.0, tl.float32), sparse, sequence, head, row, positions.key.at)
+    times = repeated(tl.full(positions.key.at.shape, 1.0, tl.float32), sparse, sequence, head, row, positions)
     p, listed = recompute_p(s, shift_of(own_lse, terms), rest * LOG2E, terms) * times, times > 0
     if terms.dropout is not None:
         p = tl.where(survivors(terms, own, positions), p, p * -1.0)

@@ -103,7 +103,10 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
     if problem.dtype.itemsize == 4 and min(widths) == SMALLEST < max(widths):
         # For this mix, ptxas 12.8 can give a wgmma a stale descriptor. With under 64 rows, Triton uses no wgmma.
         tiles = tiles._replace(owned=min(tiles.owned, 32), warps=4)
-    if problem.sparse:
+    if problem.inputs.key_indices and kernel != "dbias":  # A tile's rows are the heads of one query.
+        rows = tile_width(problem.group)
+        tiles = tiles if rows >= tiles.owned else Tiles(rows, min(tiles.streamed, 64), 4, tiles.stages)
+    elif problem.sparse and not problem.inputs.key_indices:
         sides = (problem.options.block_q, problem.options.block_k)[:: -1 if kernel == "dkdv" else 1]
         warps = tiles.warps if tiles.owned <= sides[0] else 4
         tiles = Tiles(min(tiles.owned, sides[0]), min(tiles.streamed, sides[1]), warps, tiles.stages)
@@ -116,7 +119,9 @@ def decode_tiles(problem: Problem) -> tuple[Tiles, Splitting]:
         tiles = _invariant_tiles(problem)
         return tiles, fixed_splitting(problem, tiles.owned, tile_width(problem.v_dim), programs_to_fill(tiles))
     inputs, tiles = problem.inputs, choose_tiles(problem, "forward")
-    if mean_lengths(problem)[0] * packable_heads(problem) <= 16 and problem.machine.is_gpu:
+    if (1 if inputs.key_indices else mean_lengths(problem)[0]) * packable_heads(
+        problem
+    ) <= 16 and problem.machine.is_gpu:
         few = FEW_ROWS["e4m3" if inputs.k.dtype.itemsize == 1 else "paged" if inputs.block_table else "plain"]
         narrow = _row_bytes(problem) <= 256
         tiles = _fitted(problem, "forward", few if narrow else Tiles(16, min(tiles.streamed, 32), 4, few.stages))
@@ -181,7 +186,7 @@ def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
     step = tiles.streamed * (dim + v_dim + _term_bytes(problem) * tiles.owned + 16)
     if kernel == "dbias":
         owned, step = 0, step + owned
-    if kernel == "dq" and problem.inputs.run_count:  # p, ds and a sum are transposed on their way.
+    if kernel == "dq" and problem.gathers:  # p, ds and a sum are transposed on their way.
         owned += tiles.streamed * (2 * tiles.owned * problem.dtype.itemsize * parts + 2 * max(dim, v_dim))
     # Through a table, half of the stages go to loading the table.
     buffers = tiles.stages // 2 + 1 if problem.inputs.block_table else tiles.stages

@@ -11,6 +11,8 @@ def check(problem: Problem, inputs: Inputs[Tensor]) -> None:
     _check_edges("k", inputs.cu_seqlens_k, problem.keys, problem.options.max_seqlen_k, problem.packed_cache)
     if problem.options.appended is not None and inputs.key_end is not None and inputs.key_end.numel():
         _check_cache(problem, inputs, inputs.key_end)
+    if inputs.key_indices is not None:
+        _within(inputs.key_indices, "sparsity", problem.score_shape[-1] - 1, least=-1)
     for count_name, count, name, positions in (
         ("block_count", inputs.run_count, "block_offset", inputs.run_offset),
         ("column_count", inputs.column_count, "column_index", inputs.column_index),
@@ -84,6 +86,6 @@ def _between(entries: Tensor, first: Tensor | int, end: Tensor) -> Tensor:
     return entries.masked_select((at >= first) & (at < end))
 
 
-def _within(values: Tensor, name: str, most: int) -> None:
-    if (wrong := values[(values < 0) | (values > most)]).numel():
-        raise ValueError(f"{name} holds {wrong[0]}; expected values from 0 to {most}")
+def _within(values: Tensor, name: str, most: int, least: int = 0) -> None:
+    if (wrong := values[(values < least) | (values > most)]).numel():
+        raise ValueError(f"{name} holds {wrong[0]}; expected values from {least} to {most}")

@@ -33,7 +33,7 @@ MAX_HEAD_SIZE = 512
 MAX_KEY_SIZE = 576
 """q and k may be wider than v, by the rotary channels of a latent head."""
 
-PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS | PARTIAL_TILES]
+PATTERN = [name for name in Inputs._fields if name in BLOCKS | LISTS | PARTIAL_TILES | {"key_indices"}]
 CALLERS_NAMES = {
     **dict.fromkeys(PATTERN, "sparsity"),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), "descale"),
@@ -58,6 +58,8 @@ def problem_of(machine: Machine, views: dict[str, View], settings: Settings) -> 
         ):
             if value:
                 raise ValueError(f"batch_invariant is given with {name}; expected one of them")
+    if options.fp8 and given.key_indices:
+        raise ValueError("precision is 'fp8' with a pattern from indices; expected one of them")
     state = given.rng_state
     is_generator = state and machine.is_gpu and (state.dtype, state.device) == (torch.uint8, torch.device("cpu"))
     on_host = [*(mod.words for mod in MODS), *["rng_state"] * bool(is_generator)]
@@ -105,7 +107,7 @@ def cache_extents(views: dict[str, View], settings: Settings) -> Settings:
     found = {"appended": new_k.shape[-3] if new_k else 0}
     if not is_packed:
         return found
-    if blocks := views.get("block_map") or views.get("run_count"):
+    if blocks := views.get("block_map") or views.get("run_count") or views.get("key_indices"):
         found["max_seqlen_q"] = settings.get("pattern_queries", blocks.shape[-2] * settings["block_q"])
         cache, table = views["k"], views.get("block_table")
         found["max_seqlen_k"] = math.prod(cache.shape[1:2]) * math.prod(table.shape[1:] if table else ())
@@ -321,6 +323,12 @@ def _pattern(problem: Problem, given: Inputs[View]) -> dict[str, View]:
     if not problem.sparse:
         return {}
     *leading, queries, keys = problem.score_shape
+    if indices := given.key_indices:
+        shape = (*problem.batch_shape, problem.kv_heads, queries, indices.shape[-1])
+        fits = all(a in (1, b) for a, b in zip(indices.shape[-3::-1], shape[-3::-1], strict=False))
+        if not fits or len(indices.shape) > len(shape) or indices.shape[-2] != queries:
+            raise ValueError(f"sparsity has indices of shape {indices.shape}; expected {shape}, by key head")
+        return {"key_indices": indices.widen(len(shape))}
     built = problem.options.pattern_queries, problem.options.pattern_keys
     if built[0] is not None and built != (queries, keys):
         raise ValueError(

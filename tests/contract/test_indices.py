@@ -1,0 +1,103 @@
+"""Patterns from indices: each query has keys of its own, which the heads of a key head share."""
+
+import pytest
+import torch
+from support.caches import Storage
+from support.compare import assert_forward_accurate, assert_near, check
+from support.faults import assert_only_spoiled, faulty
+from support.shapes import Shape
+from torch import tensor, zeros
+
+import attnkit
+from attnkit.sparse import Pattern
+
+
+def picks(backend, *shape, keys, dtype=torch.int32):
+    """Some keys come twice, some entries are none, and the second query has no key at all."""
+    indices = torch.randint(keys, shape, device=backend.device, dtype=dtype).where(backend.coins(*shape, p=0.9), -1)
+    indices[..., 1:2, :] = -1
+    return indices
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "dim"), [(6, 2, 64), (128, 1, 576)], ids=str)
+def test_forward_and_backward(general_backend, heads, key_heads, dim):
+    backend = general_backend
+    batch, queries, keys, count = (1, 3, 50, 40) if backend.interpreted else (2, 70, 300, 100)
+    q, k, v = backend.qkv(Shape(batch, queries, keys, heads if backend.on_gpu else min(heads, 6), key_heads), dim=dim)
+    pattern = Pattern.from_indices(picks(backend, batch, key_heads, queries, count, keys=keys))
+    check(q, k, k[..., :512] if dim > 512 else v, sparsity=pattern)
+
+
+def test_with_score_terms_and_a_repeatable_backward(general_backend):
+    backend = general_backend
+    queries, heads = (3, 2) if backend.interpreted else (70, 80)
+    q, k, v = backend.qkv(Shape(1, queries, 75, heads, 1))
+    indices = picks(backend, queries, 20, keys=75, dtype=torch.int64).T.contiguous().T
+    terms = {
+        "bias": backend.randn(heads, queries, 75),
+        "mask": backend.coins(heads, 1, 75),
+        "sinks": backend.randn(heads),
+    }
+    check(q, k, v, sparsity=Pattern.from_indices(indices), causal=True, deterministic=True, **terms)
+
+
+def test_packed_sequences(general_backend):
+    backend = general_backend
+    q, k, v = (x[0] for x in backend.qkv(Shape(1, 5, 41, 2, 1)))
+    edges = {"cu_seqlens_q": backend.ints([0, 3, 4]), "cu_seqlens_k": backend.ints([0, 30, 40])}
+    pattern = Pattern.from_indices(picks(backend, 2, 1, 3, 12, keys=30))
+    check(q, k, v, sparsity=pattern, layout="thd", max_seqlen_q=3, max_seqlen_k=30, **edges)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_over_pages_in_which_only_the_listed_keys_are_numbers(general_backend, is_packed):
+    backend = general_backend
+    (q, k, _), ends = backend.qkv(Shape(2, 3, 320, 4, 1), dim=80), backend.ints([320, 200])
+    pattern, storage = Pattern.from_indices(picks(backend, 2, 1, 3, 40, keys=320)), Storage(ends, 320, 16)
+    cache = storage.holding(k.where(pattern.counts(320).any(-2).mT[..., None], torch.nan))
+    options = {"sparsity": pattern, "causal": True, "cache_seqlens": ends, "return_lse": True} | storage.options
+    if is_packed:
+        options["cu_seqlens_q"] = backend.ints([0, 3, 6])
+        out, lse = attnkit.attention_with_kvcache(q.flatten(0, 1), cache, cache[..., :64], num_splits=2, **options)
+        out, lse = out.view(2, 3, 4, 64), lse.view(4, 2, 3).transpose(0, 1)
+    else:
+        out, lse = attnkit.attention_with_kvcache(q, cache, cache[..., :64], **options)
+    terms = {"sparsity": pattern, "causal": True, "key_range": (None, ends), "q_offset": ends - 3}
+    assert_forward_accurate(out, lse, q, k, k[..., :64], label="pages", **terms)
+
+
+def test_probabilities(general_backend):
+    q = general_backend.randn(1, 2, 2, 64) * 0
+    pattern = Pattern.from_indices(general_backend.ints([[[0, 0, 1, -1], [-1] * 4], [[1, -1, -1, -1], [1, 0, -1, -1]]]))
+    want = tensor([[[[2 / 3, 1 / 3], [0, 0]], [[0, 1], [0.5, 0.5]]]], device=q.device)
+    assert_near("probs", attnkit.attention_probs(q, q, sparsity=pattern), want, 1e-5)
+
+
+@pytest.mark.parametrize("wrong", [-2, 20, 2**32 + 3])
+def test_an_index_out_of_range(general_backend, wrong):
+    q, k, v = general_backend.qkv(Shape(1, 2, 20, 2, 1))
+
+    def call(last):
+        indices = general_backend.ints([[3, 19], [4, last]], torch.int64)
+        return attnkit.attention(q, k, v, sparsity=Pattern.from_indices(indices))[0]
+
+    want = call(5)
+    assert_only_spoiled(faulty(general_backend, lambda: call(wrong), "sparsity"), want, 1)
+
+
+def test_errors_and_what_a_pattern_tells():
+    q, k = zeros(1, 2, 4, 16), zeros(1, 4, 2, 16)
+    for indices, message in (
+        (zeros(2, 3), "indices has dtype"),
+        (zeros(3).int(), "indices has shape"),
+        (zeros(2, 0).int(), "K at least 1"),
+        (zeros(4, 2, 3).int(), "by key head"),
+        (zeros(1, 3).int(), r"expected \(1, 2, 2, 3\)"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            attnkit.attention(q, k, k, sparsity=Pattern.from_indices(indices))
+    pattern = Pattern.from_indices(tensor([[3, 3, -1], [0, 1, 2]]))
+    assert pattern.counts(4).tolist() == [[0, 0, 0, 2], [1, 1, 1, 0]] and pattern.density(4) == 0.5
+    assert repr(pattern) == "Pattern(indices (2, 3))"
+    with pytest.raises(ValueError, match="precision is 'fp8' with a pattern from indices"):
+        attnkit.attention(q, k, k, sparsity=pattern, precision="fp8")
