@@ -24,7 +24,7 @@ def printed_by(script, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, pathlib.Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0 and "leaked" not in result.stderr, result.stderr[-3000:]
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 

@@ -1,8 +1,9 @@
 """Every difference between the Triton versions that the Hopper kernels compile on. Gluon is still experimental."""
 
+import atexit
 from typing import Any
 
-from triton._C.libtriton import ir
+from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -27,3 +28,10 @@ tma_add = getattr(tma, "async_atomic_add", _unnamed_tma_add)
 def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
     method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
     return method(dtype, shape, layout, _semantic=_semantic)
+
+
+@atexit.register
+def _free_default_arguments() -> None:
+    """Once Triton 3.9 has inferred a layout, its builder outlives Python, and nanobind reports what that holds."""
+    for name in [name for name in vars(gluon_ir.GluonOpBuilder) if name.startswith("create_")]:
+        delattr(gluon_ir.GluonOpBuilder, name)

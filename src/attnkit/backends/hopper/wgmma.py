@@ -160,7 +160,8 @@ def row_shares(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def row_peaks(x: gl.tensor) -> gl.tensor:
     """The same for the maximum of x >= 0, as its bits. Hopper compares three integers in one instruction."""
-    return gl.max(gl.max(x.to(gl.int32, bitcast=True).reshape(64, x.shape[1] // 8, 4, 2), 3), 1)
+    by_thread = x.to(gl.int32, bitcast=True).reshape(64, x.shape[1] // 8, 4, 2).permute((0, 2, 1, 3))
+    return gl.max(by_thread.reshape(64, 4, x.shape[1] // 4), 2)
 
 
 @gluon.jit
