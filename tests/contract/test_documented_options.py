@@ -1,4 +1,4 @@
-"""The table of options by back end in docs/api.md is what the dispatcher does."""
+"""The examples in docs/api.md run, and its table of options by back end is what the dispatcher does."""
 
 import pathlib
 import re
@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attnkit
 from attnkit.backends import dispatch
 from attnkit.functional.arguments import parse
 from attnkit.ops.attention import operators, validate
@@ -43,10 +44,15 @@ CALLS = {
     "dropout": lambda: call(dropout_p=0.1, rng_state=ints(2).long()),
     "deterministic": lambda: call(deterministic=True),
     "block maps": lambda: call(sparsity=Pattern.from_block_map(ints(1, 2))),
+    "patterns from a function or ranges": lambda: call(sparsity=Pattern.from_ranges(ints(128, 1), ints(128, 1), 128)),
     "runs and columns": lambda: call(sparsity=Pattern.from_lists(ints(2), ints(2, 1))),
     "FP8": lambda: call(precision="fp8"),
+    "FP8 with a pattern from a function or ranges": lambda: call(
+        precision="fp8", sparsity=Pattern.from_function(lambda b, h, i, j: j <= i, 128, 128)
+    ),
     "contiguous cache": lambda: call(cache={}),
     "paged cache": lambda: call(cache={"block_table": ints(1, 1)}),
+    "cache_batch_idx": lambda: call(cache={"cache_batch_idx": ints(1)}),
     "e4m3 cache": lambda: call(cache=dict.fromkeys("kv", torch.empty(1, 128, 2, 64, dtype=E4M3))),
     "head size 512": lambda: call(size=512),
     "fp32": lambda: call(torch.float32),
@@ -61,6 +67,16 @@ def takes(name, tensors, settings):
     problem = replace(problem, machine=Machine("cpu") if name == "cpu" else H100)
     backend = dispatch.load(name)
     return "yes" if problem.features <= backend.FEATURES and not backend.declines(problem) else "no"
+
+
+def test_the_examples_run_and_the_checkpoint_policy_keeps_attention():
+    *others, checkpointed = re.findall(r"```python\n(.*?)```", DOCS, re.S)
+    names = {"torch": torch, "attnkit": attnkit}
+    for code in others:
+        exec(code, names)
+    before = dispatch.served.total()
+    exec(checkpointed, names)
+    assert dispatch.served.total() == before + 1 and names["q"].grad.any()
 
 
 def test_the_table_is_true():
