@@ -57,7 +57,7 @@ FORWARD = {
     256: ForwardTiles(2, 64, 2, term_room=0, ping_pong=False),
     512: ForwardTiles(2, 32, 2, term_room=0, held=1, out_columns=0),
 }
-BANDED = ForwardTiles(2, 128, 2, term_room=0, bands=3, out_columns=64)
+BANDED = ForwardTiles(2, 128, 2, term_room=0, held=1, bands=3, out_columns=64)
 """For keys of up to 192 channels, with values of up to 128."""
 FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
 BACKWARD = {
@@ -115,7 +115,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 def _wastes_large_tiles(problem: Problem) -> bool:
     """Those of 192 queries would be padded too much, or have so few steps that only more programs hide their ends."""
     queries, keys = mean_lengths(problem)
-    return keys <= 256 or (not problem.packed and -queries % 192 > queries // 10)
+    return keys <= 256 if problem.packed else 128 < keys <= 256 or -queries % 192 > queries // 10
 
 
 def _can_fix_reference(problem: Problem) -> bool:

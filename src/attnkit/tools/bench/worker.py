@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 T = TypeVar("T")
@@ -77,6 +78,8 @@ class Worker:
 def _serve(pipe: Connection) -> None:
     # Inductor's own pool of compilers would start up in the background while we time.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # And it would move Triton's cache, so that one process could not find what another had compiled.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(os.environ.get("TRITON_HOME", Path.home()), ".triton", "cache")))
 
     def announce(name: str | None, seconds: float | None = None) -> None:
         pipe.send(("announced", (name, seconds)))
