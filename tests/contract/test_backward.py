@@ -130,3 +130,14 @@ def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
     want = differentiate(lambda q: reference.attention(q, k, v, **options), {"q": q.double()}, dout, dlse)
     got = run(q, k, v, dout, dlse, deterministic=extra == "deterministic", **options)
     assert_within("dq", got["dq"], want["dq"], 8 * UNIT[q.dtype])
+
+
+@pytest.mark.parametrize("term", ["softcap", "score_mod"])
+def test_dq_behind_a_term_that_weighs_each_score(backend, term):
+    """With delta from the rounded output, dq is ten times as far off as eager's."""
+    q, k, v, dout = backend.randn(4, 1, 150, 2, 64)
+    k, v = (x + 20 * backend.randn(64).sign() for x in (k, v))
+    options = {"softcap": 200.0} if term == "softcap" else {"score_mod": lambda s, b, h, i, j: s * 1.1}
+    want = differentiate(lambda q: reference.attention(q, k, v, causal=True, **options), {"q": q.double()}, dout)
+    got = run(q, k, v, dout, causal=True, **options)["dq"]
+    assert (got - want["dq"]).norm() < 0.015 * want["dq"].norm()

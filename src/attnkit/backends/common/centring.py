@@ -4,6 +4,9 @@ A row of ds sums to a known number, mostly 0, so an offset in k should leave dq 
 bits, and its delta comes from a rounded output. The row's *excess* over the known sum then meets the whole offset,
 which may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from
 dq. Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
+
+A term such as a softcap weighs each ds, and the sum is no longer known. If the values share an offset too, a pass of
+its own then finds the excess before that term, and mends delta by it.
 """
 
 from typing import NamedTuple
@@ -28,10 +31,13 @@ class Centring(NamedTuple):
     """(..., Hk, Sk, Dv), if it is complete by then. A key that is hidden from all may hold anything."""
 
 
+def is_corrected(problem: Problem) -> bool:
+    """In either way. The sum over only some of a row's keys is not known."""
+    return problem.options.whole_rows and problem.dtype.itemsize == 2
+
+
 def is_centred(problem: Problem) -> bool:
-    """The sum is not known for some of a row's keys, nor behind a term such as a softcap, which weighs each ds."""
-    known = problem.options.whole_rows and problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
-    return known and problem.dtype.itemsize == 2
+    return is_corrected(problem) and problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
 
 
 def centring_of(problem: Problem, dv: View | None, width: int) -> Centring | None:
@@ -49,12 +55,12 @@ def _spread(start: tl.tensor, span: tl.tensor) -> tuple:
 
 @triton.jit
 def shows_offset(k: Strided, sequence: Sequence, kv_head: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """Whether a head's keys mostly agree in sign: in one channel, or a little in all. Outliers cannot sway that."""
+    """1 if a head's k or v mostly agree in sign: in one channel, or a little in all. Outliers cannot sway that."""
     keys, live = _spread(sequence.key_start, sequence.key_end - sequence.key_start)
     x = load_rows(k, key_origin(k, sequence, kv_head), keys, tl.arange(0, D)[None, :], live).to(tl.float32)
     agreement = tl.sum(tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0)), 0) / SAMPLE
     squares = agreement * agreement
-    return (tl.max(squares, 0) > 0.6) | (tl.sum(squares, 0) > 0.12 * k.width)
+    return tl.where((tl.max(squares, 0) > 0.6) | (tl.sum(squares, 0) > 0.12 * k.width), 1.0, 0.0)
 
 
 @triton.jit

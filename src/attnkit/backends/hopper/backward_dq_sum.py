@@ -4,8 +4,8 @@ dq is cut into *pieces* of 64 queries by up to 128 columns. A warpgroup's share 
 TMA from shared memory, and a last pass scales and rounds that. A piece is stored in the order in which the warpgroup's
 registers hold it, so that each thread writes 16 contiguous bytes at a time and no bank is hit twice.
 
-Each piece has a counter. Whoever comes first stores and does not add, so the buffer needs no clearing. For a
-repeatable sum, the counter admits the key tiles in rising order.
+The pieces that one warpgroup forms share a counter. Whoever comes first stores and does not add,
+so the buffer needs no clearing. For a repeatable sum, the counter admits the key tiles in rising order.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, qu
 from attnkit.backends.common.strided import Strided, store_rows, strided
 from attnkit.backends.hopper.tensor_maps import await_stores
 from attnkit.backends.hopper.versions import barrier
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, has_offset, stats_origin, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_origin, has_offset, stats_tile
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -42,7 +42,7 @@ SPIN = gl.constexpr(
 class Pieces(NamedTuple):
     """How a tile of dq is cut."""
 
-    counters: gl.tensor  # (tiles, COUNT)
+    counters: gl.tensor  # (tiles, COUNT). Two pieces have a warpgroup each. Any other count uses only the first
     ORDERED: gl.constexpr
     COUNT: gl.constexpr
     """Side by side in a tile."""
@@ -131,11 +131,11 @@ def _finish_dq(
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-        flat = tl.load(at, mask=tl.load(pieces.counters + first + index) != 0, other=0.0)
+        flat = tl.load(at, mask=tl.load(pieces.counters + first + (index if pieces.COUNT == 2 else 0)) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order(flat, pieces.WIDTH)
         if stats.CENTRED and has_offset(stats, batch, sequence, work.head):
-            excess = tl.load(excess_at(stats, stats_origin(stats, batch, sequence, work.head) + rows))
+            excess = tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
             piece -= excess * key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
         store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece * scale)

@@ -30,6 +30,7 @@ from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import RowStats, prepare_rows
 from attnkit.backends.side_kernels.tile_lists import list_blocks, list_keys, list_padding, list_queries
+from attnkit.backends.triton.backward import mend_delta
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.cuda_driver import Descriptor
@@ -52,10 +53,12 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
     if tiles.piece:
         sums, pieces = open_sums(plan, problem, 64 * tiles.bands if tiles.bands > 1 else width, tiles.piece)
         stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
+        mend_delta(plan, problem, dout, stats)
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, sums_map(sums, pieces), pieces)
         finish(plan, problem, sums, pieces, stats, gradients)
     else:
         stats = prepare_rows(plan, problem, saved, gradients.delta, 64)
+        mend_delta(plan, problem, dout, stats)
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, None, None)
         plan_dq(plan, problem, maps(64, dq_tiles(problem).keys), stats, gradients)
     if gradients.dbias is not None:
@@ -125,6 +128,7 @@ def _plan_pass(
             STAGES=gl.constexpr(tiles.stages),
             BANDS=gl.constexpr(tiles.bands),
             OUTBOX=gl.constexpr(tiles.outbox),
+            LOOPS=gl.constexpr(tiles.loops if stats.CENTRED.value else 1),
             SUMMED=gl.constexpr(summed),
             PAIRED=gl.constexpr(0 < problem.options.block_k < tiles.keys),
         )

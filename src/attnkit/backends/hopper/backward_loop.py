@@ -88,18 +88,23 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
             keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
-            for index in range(walk.last - walk.first):
-                tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
-                step = Step(tile, flags, at_edge(walk, walk.last - 1 - index) | holed)
-                if call.KEYS == 64 and GROUP == 0:
-                    dv = dv_step(call, shared, keys, k_held, dv, step, count)
-                elif call.KEYS == 64:
-                    dk = dk_step(call, shared, keys, v_held, dk, tile, count)
-                elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
-                    dk, dv, sent = _step(call, shared, keys, k_held, v_held, dk, dv, step, count, sent, GROUP)
-                else:
-                    sent = _skip(call, shared, keys, count, sent, GROUP)
-                count += 1
+            for COPY in gl.static_range(call.LOOPS):
+                steps = walk.last - walk.first
+                if call.LOOPS == 2:
+                    steps = gl.where(keys.has_offset == COPY, steps, 0)
+                own = Keys(keys.head, start, stop, keys.mask, gl.to_tensor(COPY == 1)) if call.LOOPS == 2 else keys
+                for index in range(steps):
+                    tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
+                    step = Step(tile, flags, at_edge(walk, walk.last - 1 - index) | holed)
+                    if call.KEYS == 64 and GROUP == 0:
+                        dv = dv_step(call, shared, own, k_held, dv, step, count)
+                    elif call.KEYS == 64:
+                        dk = dk_step(call, shared, own, v_held, dk, tile, count)
+                    elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
+                        dk, dv, sent = _step(call, shared, own, k_held, v_held, dk, dv, step, count, sent, GROUP)
+                    else:
+                        sent = _skip(call, shared, own, count, sent, GROUP)
+                    count += 1
         release(shared.keys, work_count)
         is_sound = gl.to_tensor(sequence_verdict(call.batch, sequence))
         sent = _store(call, shared, sequence, work, scaled(dk, call.terms.scale * is_sound), sent, 0, GROUP)

@@ -20,7 +20,7 @@ from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, load
 from attnkit.backends.hopper.versions import reinterpret, tma_add, tma_load, tma_store
 from attnkit.backends.hopper.wgmma import Spans
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, close_queue, first_index, next_index, post, read
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, has_offset, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, has_offset, stats_tile
 
 
 class BackwardCall(NamedTuple):
@@ -54,6 +54,8 @@ class BackwardCall(NamedTuple):
     """Of q and k."""
     OUTBOX: gl.constexpr
     """Its slots."""
+    LOOPS: gl.constexpr
+    """With 2, heads whose keys show an offset have a copy of the main loop to themselves."""
     SUMMED: gl.constexpr
     """The programs that share a key head add to its `results`."""
     PAIRED: gl.constexpr
@@ -198,11 +200,9 @@ def write_results(call: BackwardCall, shared: BackwardShared, maps: BackwardMaps
             offset = call.stats.CENTRED and has_offset(call.stats, call.batch, sequence, head)
             for index in range(walk.last - walk.first):
                 tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                for piece in gl.static_range(call.pieces.COUNT):
-                    if piece == GROUP if call.pieces.COUNT == 2 else count & 1 == GROUP:  # As in `_whole_dq`.
-                        rank = _piece_rank(call, sequence, work, head, tile)
-                        _write_piece(call, shared, sent, maps.sums, first_tile + tile, rank, offset, piece)
-                        sent += 2
+                if call.pieces.COUNT == 2 or count & 1 == GROUP:  # As in `_whole_dq`.
+                    rank = _piece_rank(call, sequence, work, head, tile)
+                    sent = _write_pieces(call, shared, sent, maps.sums, first_tile + tile, rank, offset, GROUP)
                 count += 1
         if call.results is None:
             start, _, end = own_keys(call, sequence, work, GROUP)
@@ -229,7 +229,7 @@ def _piece_rank(call: BackwardCall, sequence: Sequence, work: Work, head: gl.ten
 
 
 @gluon.jit
-def _write_piece(
+def _write_pieces(
     call: BackwardCall,
     shared: BackwardShared,
     sent: gl.tensor,
@@ -237,24 +237,31 @@ def _write_piece(
     tile: gl.tensor,
     rank: gl.tensor,
     offset: gl.tensor,
-    PIECE: gl.constexpr,
-) -> None:
-    piece = tile * call.pieces.COUNT + PIECE
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """One warpgroup's, of one step."""
+    FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
+    piece = tile * call.pieces.COUNT + FIRST
     if call.pieces.ORDERED:
         await_counter(call.pieces, piece, rank)
     receive(shared.outbox, sent)
     # Not claimed until it is at hand, or those who wait for it could be holding it up.
     first = rank == 0 if call.pieces.ORDERED else claim(call.pieces, piece)
-    fence_async_shared()
-    if first:
-        tma_store(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
-    else:
-        tma_add(sums_map, [piece, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
-    if call.stats.CENTRED and PIECE == 0 and offset:
-        LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-        rows = call.stats.pointer + tile.to(gl.int64) * 64 + gl.arange(0, 64, LANES)
-        gl.atomic_add(excess_at(call.stats, rows), outgoing_excess(shared, sent).load(LANES), sem="relaxed")
-    tma.store_wait(0)
-    release(shared.outbox, sent)
+    for at in gl.static_range(1 if call.pieces.COUNT == 2 else call.pieces.COUNT):
+        if at > 0:
+            receive(shared.outbox, sent)
+        fence_async_shared()
+        if first:
+            tma_store(sums_map, [piece + at, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
+        else:
+            tma_add(sums_map, [piece + at, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
+        if call.stats.CENTRED and FIRST + at == 0 and offset:
+            LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+            rows = call.stats.excess + tile.to(gl.int64) * 64 + gl.arange(0, 64, LANES)
+            gl.atomic_add(rows, outgoing_excess(shared, sent).load(LANES), sem="relaxed")
+        tma.store_wait(0)
+        release(shared.outbox, sent)
+        sent += 2
     if call.pieces.ORDERED or first:
         advance_counter(call.pieces, piece)
+    return sent

@@ -53,7 +53,7 @@ from attnkit.backends.hopper.wgmma import (
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, stats_origin, stats_tile
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_origin, load_stats, stats_origin, stats_tile
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -205,7 +205,8 @@ def _sweep(
         dq = finished(next_dq)
         release(shared.k, count)
     if own.stats.CENTRED:
-        excess = row_totals(excess, gl.sum(shift, 1)) + gl.sum(gl.load(excess_at(own.stats, own_stats)), 1)
+        known = gl.load(excess_origin(own.stats, call.batch, sequence, rows.head.index) + queries)
+        excess = row_totals(excess, gl.sum(shift, 1)) + gl.sum(known, 1)
         tile = stats_tile(own.stats, call.batch, sequence, rows.head.index) + rows.first // 64
         dq = _corrected(dq, excess, own.centres + tile.to(gl.int64) * call.D, own.spans)
     return dq

@@ -48,6 +48,7 @@ class BackwardTiles(NamedTuple):
     """The spans of k, and of v, that are kept in registers."""
     bands: int = 1
     """More than 1 stores q and k as that many bands."""
+    loops: int = 1
 
 
 FORWARD = {

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.centring import is_centred, shows_offset
+from attnkit.backends.common.centring import is_centred, is_corrected, shows_offset
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
@@ -32,11 +32,13 @@ class RowStats(NamedTuple):
     pointer: tl.tensor
     stride: Multiple
     """Between fields."""
+    excess: tl.tensor | None
+    """Shaped like a field, for `centring.py`. A row's starts at minus its known sum."""
+    offsets: tl.tensor | None
+    """A value for each tile. That of a head's first says whether the head shows an offset."""
     BLOCK: tl.constexpr
     FIELDS: tl.constexpr
     CENTRED: tl.constexpr
-    """Two more fields follow, for `centring.py`: each row's excess, which starts at minus the known sum; and in a
-    head's first row, whether its keys show an offset."""
 
 
 def prepare_rows(
@@ -44,9 +46,11 @@ def prepare_rows(
 ) -> RowStats:
     """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, at most 4)."""
     fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
-    centred = is_centred(problem)
-    buffer = plan.empty((fields + 2 * centred, plane_count(problem, problem.heads), tiles, block), torch.float32)
-    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), *map(tl.constexpr, (block, fields, centred)))
+    corrected, centred = is_corrected(problem), is_centred(problem)
+    buffer = plan.empty((fields + 2 * corrected, plane_count(problem, problem.heads), tiles, block), torch.float32)
+    excess, offsets = (buffer.select(fields + at) if corrected else None for at in range(2))
+    constants = map(tl.constexpr, (block, fields, centred))
+    stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), excess, offsets, *constants)
     width = next_power_of_2(problem.v_dim)
     shape = problem.batch_shape
     given = Saved(
@@ -59,13 +63,13 @@ def prepare_rows(
     schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
     # Only the terms' units and the sinks matter here. Leaving out the rest saves compiling for each of them.
     terms = terms_of(problem)
-    terms = Terms(sinks=terms.sinks if centred else None, FOLDED=terms.FOLDED)
+    terms = Terms(sinks=terms.sinks if corrected else None, FOLDED=terms.FOLDED)
     batch, whole = bare_batch(problem), batch_of(problem)
-    batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if centred else batch
+    batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    dim = next_power_of_2(problem.dim)
-    keys = (strided(problem.inputs.k, shape, dim), tl.constexpr(dim)) if centred else None
-    arguments = (given, keys, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
+    views = problem.qkv[1:2] if centred else problem.qkv[1:] if corrected else ()
+    sampled = tuple((strided(x, shape, size := next_power_of_2(x.shape[-1])), tl.constexpr(size)) for x in views)
+    arguments = (given, sampled, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
     launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
     return stats
 
@@ -89,21 +93,14 @@ def load_stats(stats: RowStats, at: tl.tensor) -> tuple:
 
 
 @triton.jit
-def excess_at(stats: RowStats, at: tl.tensor) -> tl.tensor:
-    return at + stats.FIELDS * stats.stride
+def excess_origin(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    return stats.excess + stats_tile(stats, batch, sequence, head).to(tl.int64) * stats.BLOCK
 
 
 @triton.jit
 def has_offset(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    """Hopper's one-pass backward pays for the excess, and so sums it only where it matters."""
-    return (
-        tl.load(
-            excess_at(stats, stats_origin(stats, batch, sequence, head)) + stats.stride,
-            mask=sequence.queries > 0,
-            other=0.0,
-        )
-        != 0
-    )
+    """Kernels that would pay much for the excess sum it only where it matters."""
+    return tl.load(stats.offsets + stats_tile(stats, batch, sequence, head), mask=sequence.queries > 0, other=0.0) != 0
 
 
 @triton.jit
@@ -115,7 +112,7 @@ def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> t
 @triton.jit
 def _prepare_rows(
     saved: Saved,
-    keys: tl.tuple,
+    sampled: tl.tuple,
     deltas: Strided,
     stats: RowStats,
     cleared: tl.tuple,
@@ -160,10 +157,10 @@ def _prepare_rows(
         tl.store(at + REST * stats.stride, rest * LOG2E)
     if terms.sinks is not None:  # With the sink's own ds, which is -p * delta, the row would sum to dlse.
         known += tl.exp(tl.load(plane(terms.sinks, sequence.batch, work.head)).to(tl.float32) - lse - rest) * delta
-    if stats.CENTRED:
-        tl.store(excess_at(stats, at), tl.where(shift == float("inf"), 0.0, -known))
+    if stats.excess is not None:
+        tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
         if work.tile == 0:
-            found = shows_offset(keys[0], sequence, work.head // batch.group, keys[1])
-            tl.store(
-                excess_at(stats, stats_origin(stats, batch, sequence, work.head)) + stats.stride, found.to(tl.float32)
-            )
+            found = 1.0
+            for index in tl.static_range(len(sampled)):
+                found *= shows_offset(sampled[index][0], sequence, work.head // batch.group, sampled[index][1])
+            tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)

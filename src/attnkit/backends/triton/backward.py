@@ -33,7 +33,15 @@ from attnkit.backends.common.strided import Strided, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, prepare_rows, stats_origin
+from attnkit.backends.side_kernels.row_stats import (
+    DELTA,
+    RowStats,
+    excess_origin,
+    has_offset,
+    load_stats,
+    prepare_rows,
+    stats_origin,
+)
 from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.backends.triton.loop_parts import (
@@ -79,6 +87,7 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     problem = with_mask_tiles(plan, problem)
     by_query, by_key = choose_tiles(problem, "dq"), choose_tiles(problem, "dkdv")
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
+    mend_delta(plan, problem, saved.dout, stats)
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
 
     if problem.inputs.run_count is None:
@@ -86,6 +95,20 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     _query_gradient(plan, problem, shared, gradients)
     if gradients.dbias is not None:
         bias_gradient(plan, problem, saved.dout, stats, gradients.dbias)
+
+
+def mend_delta(plan: Plan, problem: Problem, dout: View, stats: RowStats) -> None:
+    """Where `centring.py` calls for it. The kernel for dq does that, when it is given nowhere to store one."""
+    if stats.excess is None or stats.CENTRED.value:
+        return
+    tiles = choose_tiles(problem, "dq")
+    if tiles.owned > stats.BLOCK.value:
+        tiles = tiles._replace(owned=stats.BLOCK.value, warps=4)
+    schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
+    shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem))
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
+    arguments = (*shared, *keys, schedule, config_of(problem, tiles.owned, tiles.streamed), None, None, None)
+    launch(plan, portable_dq, schedule.total, *arguments, **launch_options(tiles))
 
 
 def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
@@ -146,8 +169,10 @@ def portable_dq(
     for turn in range(tiles):
         work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, config.QUERIES)
         sequence, row = open_sequence(batch, work.sequence), work.tile * config.QUERIES
-        if row < sequence.queries:
-            head = work.head
+        head, is_due = work.head, row < sequence.queries
+        if result is None:
+            is_due &= has_offset(stats, batch, sequence, head)
+        if is_due:
             _query_tile(
                 x, stats, batch, terms, listed, sparse, partial, config, centring, result, sums, sequence, head, row
             )
@@ -192,9 +217,10 @@ def _query_tile(
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
             ds = score_gradient(p, dp, delta, terms, keep)
-            ds = modify_backward(ds, terms, chain).to(q.dtype)
-            dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
-            if stats.CENTRED:
+            if result is not None:
+                ds = modify_backward(ds, terms, chain).to(q.dtype)
+                dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
+            if stats.CENTRED or result is None:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
                 target = head if sums.IN_TURN else kv_head
@@ -206,11 +232,16 @@ def _query_tile(
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
     columns = tl.arange(0, config.D)[None, :]
+    if stats.CENTRED or result is None:
+        excess += tl.load(excess_origin(stats, batch, sequence, head) + rows)
     if stats.CENTRED:
-        excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, head) + rows))
         dq -= excess * key_centre(centring, sequence, kv_head, row, config.QUERIES, columns)
-    dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
-    store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq)
+    if result is None:
+        deltas = stats_origin(stats, batch, sequence, head) + DELTA * stats.stride + rows
+        tl.store(deltas, delta + excess, mask=rows < sequence.queries)
+    else:
+        dq *= terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
+        store_rows(result, query_origin(result, sequence, head), rows, columns, rows < sequence.queries, dq)
 
 
 @triton.jit
