@@ -55,7 +55,10 @@ def test_it_matches_autograd(backend, case, with_dlse):
     result = attnkit.attention_backward(dout, q, k, v, want["out"], want["lse"], dlse=dlse, **options)
 
     assert result._fields == ("dq", "dk", "dv", "dbias", "dsinks", "delta")
-    assert_same(gradients(result), gradients_of_run(want))
+    got, expected = gradients(result), gradients_of_run(want)
+    if case == "sinks":  # On the CPU, autograd takes delta from an unrounded output.
+        assert_within("dsinks", got.pop("dsinks"), expected.pop("dsinks"), 4 * UNIT[q.dtype])
+    assert_same(got, expected)
     assert result.delta.dtype == float32
     assert_near("delta", result.delta, to_rows((want["out"].double() * dout).sum(dim=-1), layout), 1e-4)
 

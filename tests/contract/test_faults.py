@@ -7,31 +7,13 @@ import pytest
 import torch
 from support.caches import rotary_tables
 from support.compare import assert_near, assert_same, check, random_dout
-from support.guards import guarded_plans
+from support.faults import faulty
 from support.shapes import Shape
 
 import attnkit
 from attnkit import reference
 from attnkit.problem import E4M3
 from attnkit.sparse import Pattern
-
-
-def faulty(backend, call, cause):
-    """What the call gave, or None where it raised at once."""
-    if backend.name == "cpu":
-        with pytest.raises(ValueError, match=cause):
-            call()
-        return None
-    with guarded_plans() as guards:
-        got = call()
-        guards.check()
-    x = backend.randn(1, 32)
-    if backend.on_gpu:
-        torch.cuda.synchronize()
-    with pytest.raises(ValueError, match=f"earlier attnkit call.*{cause}"):
-        attnkit.softmax_dropout(x)
-    assert attnkit.softmax_dropout(x).isfinite().all()
-    return got
 
 
 def assert_only_spoiled(got, want, rows):

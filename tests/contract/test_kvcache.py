@@ -5,6 +5,7 @@ import torch
 from support.backends import Backend
 from support.caches import E4M3, check_cache, rotary_tables
 from support.compare import assert_forward_accurate, assert_same
+from support.faults import faulty
 from support.shapes import Shape
 from support.strides import outer_axes_reversed, padded
 from torch import bfloat16, float16, float32, tensor, zeros
@@ -137,7 +138,11 @@ def call_past_the_cache(backend, monkeypatch, name, shape, slots, **options):
     before = memory.clone()
     arguments = (q, *memory[:, 2:-2])
     if backend.name != "cpu":
-        assert attention_with_kvcache(*arguments, k=k, v=v, causal=True, **options).isfinite().all()
+        assert (
+            faulty(backend, lambda: attention_with_kvcache(*arguments, k=k, v=v, causal=True, **options), name)
+            .isnan()
+            .all()
+        )
         for slot in slots:
             memory[:, 2:-2][:, *slot] = before[:, 2:-2][:, *slot]
         monkeypatch.setenv("ATTNKIT_CHECK", "1")
@@ -148,10 +153,7 @@ def call_past_the_cache(backend, monkeypatch, name, shape, slots, **options):
 
 @pytest.mark.parametrize("lengths", [[30, 31], [2**31 - 1, 40], [-2, -50]], ids=str)
 def test_an_append_past_either_end(backend, monkeypatch, lengths):
-    near = slice(3) if lengths[0] < 0 else slice(29, None)
-    call_past_the_cache(
-        backend, monkeypatch, "cache_seqlens", (2, 32), [(slice(None), near)], cache_seqlens=backend.ints(lengths)
-    )
+    call_past_the_cache(backend, monkeypatch, "cache_seqlens", (2, 32), [], cache_seqlens=backend.ints(lengths))
 
 
 @pytest.mark.parametrize("pages", [(4, -1), (5, 2**31 - 1)], ids=str)
@@ -227,7 +229,7 @@ BAD = [
     ({"block_table": tensor([0, 1])}, "block_table"),
     ({"block_table": zeros(2, 1)}, "block_table"),
     ({"cache_batch_idx": tensor([0, 1, 1])}, "cache_batch_idx"),
-    ({"cache_leftpad": tensor([0, -1])}, "cache_leftpad"),
+    ({"cache_leftpad": tensor([0.0, 1.0])}, "cache_leftpad"),
     ({"rotary_cos": ANGLES}, "rotary_sin"),
     ({"rotary_cos": zeros(9, 9), "rotary_sin": zeros(9, 9)}, "rotary"),
     ({"rotary_cos": ANGLES[:8], "rotary_sin": ANGLES[:8]}, "rotary"),

@@ -1,8 +1,11 @@
 """Where tensors lie in memory, how large they get, and indices that point outside them."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.compare import assert_same, check, random_dout, run
+from support.faults import faulty
 from support.shapes import MEDIUM, SMALL_PACKING, TINY, Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, padded
 
@@ -40,17 +43,9 @@ def test_stride_zero(backend, axis):
 
 
 def test_key_range_beyond_the_keys(backend):
-    """Kernels clamp what the CPU back end can afford to refuse."""
     q, k, v = map(padded, backend.qkv(TINY))
-    key_range = (backend.ints([-(2**31), 30]), backend.ints([2**31 - 1, 4]))
-    if backend.name == "cpu":
-        with pytest.raises(ValueError, match="key_range"):
-            attnkit.attention(q, k, v, key_range=key_range)
-    else:
-        check(q, k, v, key_range=key_range)
-        check(
-            q, k, v, key_range=(backend.ints([-(2**40), 2**32], torch.int64), backend.ints([2**32, 2**40], torch.int64))
-        )
+    check(q, k, v, key_range=(backend.ints([-(2**31), 30]), backend.ints([2**31 - 1, 4])))
+    check(q, k, v, key_range=(backend.ints([-(2**40), 2**32], torch.int64), backend.ints([2**32, 2**40], torch.int64)))
 
 
 def test_offsets_far_from_every_key(backend):
@@ -63,20 +58,11 @@ def test_sequence_lengths_beyond_the_rows(backend):
     inputs, options = backend.packed(Packing((9, 30), (20, 13), 2, 1))
     q, k, v = map(padded, inputs)
     dout = random_dout(q, v)
-    too_long = {
-        "layout": "thd",
-        "cu_seqlens_q": backend.ints([0, 9, 10**6]),
-        "cu_seqlens_k": backend.ints([0, 20, 999]),
-    }
-    if backend.name == "cpu":
-        with pytest.raises(ValueError, match="cu_seqlens"):
-            attnkit.attention(q, k, v, **too_long)
-        return
     want = check(q, k, v, dout=dout, **options)
-    assert_same(run(q, k, v, dout, **too_long), want)
-    # Lengths out of order have no right answer, but they must leave the device able to give one.
-    scrambled = backend.ints([2**30, -(2**30), 17])
-    run(q, k, v, dout, layout="thd", cu_seqlens_q=scrambled, cu_seqlens_k=scrambled.flip(0))
+    for edges in ([[0, 9, 10**6], [0, 20, 999]], [[2**30, -(2**30), 17], [17, -(2**30), 2**30]]):
+        bad = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), backend.ints(edges), strict=True))
+        got = faulty(backend, partial(attnkit.attention, q, k, v, layout="thd", **bad), "cu_seqlens")
+        assert got is None or got.isnan().all()
     assert_same(run(q, k, v, dout, **options), want)
 
 
@@ -85,8 +71,6 @@ def test_indices_are_validated_on_request(backend, monkeypatch):
     inputs, options = backend.packed(SMALL_PACKING)
     with pytest.raises(ValueError, match="cu_seqlens_k"):
         attnkit.attention(*inputs, **options | {"cu_seqlens_k": options["cu_seqlens_k"].flip(0)})
-    with pytest.raises(ValueError, match="key_range"):
-        attnkit.attention(*backend.qkv(TINY), key_range=(None, backend.ints([3, TINY.keys + 1])))
 
 
 @pytest.mark.gpu

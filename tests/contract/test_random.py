@@ -21,6 +21,7 @@ from support.patterns import fine_pattern, list_pattern, map_pattern
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
+from attnkit.runtime.machine import machine_of
 from attnkit.runtime.plan import Plan
 
 SWEEP = int(os.environ.get("ATTNKIT_SWEEP", "0"))
@@ -177,9 +178,9 @@ def test_random_calls(backend, seed):
 @pytest.mark.parametrize(("step", "place"), [(-1, "before"), (6, "after"), (5, None)])
 def test_the_guards_poison_a_buffer_and_notice_a_stray_write(step, place):
     with guarded_plans() as guards:
-        plan = Plan(torch.device("cpu"), ())
+        plan = Plan(cpu := torch.device("cpu"), machine_of(cpu), 0)
         plan.results = [plan.empty((2, 3), torch.float16)]
-        (buffer,) = plan()
+        (buffer,) = plan.run([], plan.data)
         assert buffer.isnan().all()
         buffer.as_strided((), (), buffer.storage_offset() + step).zero_()
         with pytest.raises(AssertionError, match=place) if place else nullcontext():

@@ -1,12 +1,15 @@
 """Sparse patterns: block maps on every back end, and lists of runs and columns on those that take them."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.backends import CPU
 from support.compare import assert_near, assert_same, check, random_dout, run
+from support.faults import faulty
 from support.patterns import PADDING, list_pattern, map_pattern, random_lists, random_map
 from support.shapes import CROWDED, FEW_PACKINGS, LONG, MEDIUM, Shape
-from support.strides import aligned_pitch, every_other, last_axis_outermost, padded
+from support.strides import aligned_pitch, every_other, last_axis_outermost
 from torch import bfloat16, float16, float32
 
 import attnkit
@@ -202,13 +205,13 @@ def test_the_backward_over_lists_repeats_on_request(general_backend):
     ],
 )
 def test_lists_that_point_outside(general_backend, monkeypatch, place, value, name):
-    """NaN surrounds k and v, so a read of foreign memory would show."""
     backend = general_backend
-    q, k, v = map(padded, backend.qkv(Shape(1, 9, 90, 1, 1)))
+    q, k, v = backend.qkv(Shape(1, 9, 90, 1, 1))
     lists = [backend.ints(x)[None, None, None] for x in (2, [70, 5], 3, [89, 0, 4])]
     lists[place].view(-1)[0] = value
     if backend.name != "cpu":
-        check(q, k, v, sparsity=Pattern.from_lists(*lists))
+        call = partial(attnkit.attention, q, k, v, sparsity=Pattern.from_lists(*lists))
+        assert faulty(backend, call, "sparsity").isnan().all()
         monkeypatch.setenv("ATTNKIT_CHECK", "1")
     with pytest.raises(ValueError, match=name):
         attnkit.attention(q, k, v, sparsity=Pattern.from_lists(*lists))

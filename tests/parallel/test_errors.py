@@ -67,7 +67,7 @@ def test_one_rank_fails_its_own_checks(ranks, method):
         (shards(window=(-2, 0)), ValueError, "window"),
         (shards(mask=zeros(6, 6)), ValueError, r"mask has shape \(6, 6\), which does not broadcast"),
         (shards(sinks=zeros(8)), ValueError, "sinks has shape"),
-        (shards(key_range=(None, tensor([99]))), ValueError, "key_range's end"),
+        (shards(key_range=(None, tensor([9.0]))), TypeError, "key_range"),
         (shards(alibi_slopes=zeros(4, requires_grad=True)), ValueError, "alibi_slopes requires a gradient"),
         (shards(sparsity=object()), TypeError, "sparsity is not an option"),
         (shards(precision="fp8"), TypeError, "precision is not an option"),

@@ -65,7 +65,7 @@ def assert_agree(ours, theirs, tensors, tolerance):
 def test_the_linear_branch_and_its_gradients(backend, feature_map, by_block, dim, dtype, monkeypatch):
     """Alone, since beside the sparse branch's gradients its own are too small to check."""
     if backend.interpreted:
-        monkeypatch.setattr(linear_branch, "CHUNK", 96)
+        monkeypatch.setattr("attnkit.nn.linear_branch.CHUNK", 96)
     for shape in [(2, 140, 130, 2, 1)] + [(1, 2100, 1100, 2, 2), (1, 3, 70, 1, 1)] * (not backend.interpreted):
         q, k, v = inputs(backend, shape, dtype, dim)
         kept = backend.coins(shape[0], shape[3], -(-shape[1] // 128), -(-shape[2] // 64), p=0.3)

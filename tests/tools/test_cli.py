@@ -114,7 +114,7 @@ def test_accuracy_refuses_bad_input(tmp_path, changes, args, message):
 @pytest.mark.parametrize("module", [False, True])
 def test_run_hands_on_every_later_argument(monkeypatch, module, rest):
     calls = []
-    recorder = SimpleNamespace(run_program=lambda *args, module: calls.append((*args, module)))
+    recorder = SimpleNamespace(run_program=lambda *args, module, quiet: calls.append((*args, module)))
     monkeypatch.setitem(sys.modules, "attnkit.tools.run", recorder)
     assert command("run", *(["-m"] if module else []), "target", *rest).exit_code == 0
     assert calls == [("target", rest, module)]
@@ -123,7 +123,7 @@ def test_run_hands_on_every_later_argument(monkeypatch, module, rest):
 def test_run_tells_a_missing_script_from_the_programs_own_error(monkeypatch, tmp_path):
     run = command("run", tmp_path / "absent.py")
     assert run.exit_code == 2 and "absent.py' does not exist" in run.output
-    program = SimpleNamespace(run_program=lambda *args, module: (lambda: int("x"))())
+    program = SimpleNamespace(run_program=lambda *args, module, quiet: (lambda: int("x"))())
     monkeypatch.setitem(sys.modules, "attnkit.tools.run", program)
     assert isinstance(command("run", "train.py").exception, ValueError)
 

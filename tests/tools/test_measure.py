@@ -13,19 +13,25 @@ from attnkit.tools.bench import entrants, workloads
 from attnkit.tools.bench.cases import Case
 from attnkit.tools.bench.check import check
 from attnkit.tools.bench.measure import gradients, race_case
+from attnkit.tools.bench.programmable_workloads import Building, Masked, Scored
 from attnkit.tools.bench.serving_workloads import Decode, Fp8
 from attnkit.tools.bench.sparse_workloads import BlockSparse, SparseLinear, TopK, VerticalSlash
 from attnkit.tools.bench.suites import SUITES
 from attnkit.tools.bench.workloads import Attention, Draw, Softmax, Triangle
 
 CPU = torch.device("cpu")
-EXPLAINED = (Attention, Triangle, BlockSparse, Fp8)
+EXPLAINED = (Attention, Triangle, BlockSparse, Fp8, Masked, Scored)
+ON_THE_CPU = ("attnkit", "plain", "ranges", "mask", "eager", "copy", "negate")
 SMALL = Attention(2, 96, 4, 16, causal=True, dtype=torch.float32)
 
 
 def shrunk(workload):
     if isinstance(workload, Triangle):
         return replace(workload, size=24)
+    if isinstance(workload, Building):
+        return replace(workload, length=600)
+    if isinstance(workload, Masked | Scored):
+        return replace(workload, batch=1, length=384, heads=2, head_size=32)
     if isinstance(workload, Softmax):
         return replace(workload, shape=(2, 4, 2, 16, 256))
     if isinstance(workload, VerticalSlash):
@@ -52,7 +58,7 @@ def small_cases():
     cases = {}
     for suite in SUITES.values():
         for case in suite.cases if suite.kind != "wall time" else ():
-            runnable = [x for x in case.entrants if x.name in ("attnkit", "plain", "eager", "copy", "negate")]
+            runnable = [x for x in case.entrants if x.name in ON_THE_CPU]
             if type(case.workload) in (Attention, Triangle) and not aligned_at_the_end(case.workload):
                 runnable.append(entrants.SDPA)
             small = Case(shrunk(case.workload), case.phase, tuple(runnable), case.plain and shrunk(case.plain))

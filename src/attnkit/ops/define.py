@@ -82,7 +82,7 @@ class Operator:
         compute = internals.outside_dynamo(functools.partial(self._kernel, run))
         _LIBRARY.impl(self.name, compute, "CompositeExplicitAutograd")
         _LIBRARY.impl(self.name, self._autograd_kernel, "Autograd", with_keyset=True)
-        torch.library.register_fake(self.op, lambda *x, **y: self._kernel(fake, *x, **y), lib=_LIBRARY)
+        torch.library.register_fake(self.op, lambda *x, **y: self._kernel(self._fake, *x, **y), lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._vmap, lib=_LIBRARY)
         if flops:
             _FLOPS[self.op.overloadpacket] = lambda *x, out_val, **y: flops(*self._by_name(x, y))
@@ -147,6 +147,14 @@ class Operator:
     def _kernel(self, rule: Rule, *arguments: Any, **keywords: Any) -> Any:
         results = [arguments[0].new_empty(0) if x is None else x for x in rule(*self._by_name(arguments, keywords))]
         return results[0] if self.count == 1 else tuple(results)
+
+    def _fake(self, tensors: Tensors, settings: Settings) -> Results:
+        """One meta tensor sends the whole call here, where it would get real results with nothing in them."""
+        first = next(iter(tensors.values())).device
+        for name, x in tensors.items():
+            if x.device.type == "meta" and first.type != "meta":
+                raise ValueError(f"{name} is on device meta; expected {first}")
+        return self.fake(tensors, settings)
 
     def _autograd_kernel(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
         modes, (tensors, settings) = internals.grad_modes(), self._by_name(arguments, keywords)

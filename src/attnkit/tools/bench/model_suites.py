@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -35,6 +36,9 @@ def _models() -> Iterator[Case]:
     for name, workload in DENSE.items():
         peers = (*FUSED, e.FA2) if workload.length < 1024 else FUSED  # FA2's small tiles suit short sequences
         yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in APART)
+    for name in ("llm llama", "unet sdxl"):
+        trained = replace(DENSE[name], key_offset=2.0)
+        yield Case(trained, "backward", (e.ATTNKIT, e.PLAIN, e.FA4), DENSE[name], model=name)
     sentences = random.Random(0).choices(range(8, 129), k=1024)
     others = {
         "llm gemma": (Attention(1, 8192, 16, 256, causal=True, group=2), FUSED),
@@ -66,6 +70,8 @@ SUITES = (
             *by_phase("vae", "sdpa", 5.0, ["both"]),
             *by_phase("fp32", "sdpa", 1.2, ["both"]),
             Ratio("77 keys, forward / sdpa", ("sdpa",), 1.0, topic="cross", phase="forward"),
+            Ratio("keys with an offset, backward / without", ("plain",), topic="offset"),
+            Ratio("keys with an offset, backward / FA4", ("fa4",), topic="offset"),
             Ratio("packed / the best peer", (), topic="packed"),
             Ratio("every case / the best peer", ()),
         ),
