@@ -41,6 +41,12 @@ def test_with_score_terms_and_a_repeatable_backward(general_backend):
     check(q, k, v, sparsity=Pattern.from_indices(indices), causal=True, deterministic=True, **terms)
 
 
+def test_a_softcap_over_keys_and_values_with_an_offset(general_backend):
+    """A pass of its own then mends delta."""
+    q, k, v = general_backend.qkv(Shape(1, 1, 30, 6, 2))
+    check(q / 8, k + 8, v + 30, sparsity=Pattern.from_indices(picks(general_backend, 2, 1, 20, keys=30)), softcap=20.0)
+
+
 def test_packed_sequences(general_backend):
     backend = general_backend
     q, k, v = (x[0] for x in backend.qkv(Shape(1, 5, 41, 2, 1)))

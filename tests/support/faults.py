@@ -1,4 +1,4 @@
-"""How a test sees a fault: the CPU raises at once, and a kernel leaves NaN and has the next call raise."""
+"""Calls whose index values are out of range."""
 
 import pytest
 import torch

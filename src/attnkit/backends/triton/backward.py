@@ -34,7 +34,15 @@ from attnkit.backends.common.strided import Strided, load_rows, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_at, load_stats, prepare_rows, stats_origin
+from attnkit.backends.side_kernels.row_stats import (
+    DELTA,
+    RowStats,
+    excess_origin,
+    has_offset,
+    load_stats,
+    prepare_rows,
+    stats_origin,
+)
 from attnkit.backends.side_kernels.tile_lists import list_keys, list_padding, list_queries
 from attnkit.backends.triton.bias_gradient import bias_gradient
 from attnkit.backends.triton.loop_parts import (
@@ -61,7 +69,7 @@ from attnkit.backends.triton.operands import (
     operands_of,
     tiled,
 )
-from attnkit.backends.triton.tuning import choose_tiles, require_room_for_backward, tile_width
+from attnkit.backends.triton.tuning import Tiles, choose_tiles, require_room_for_backward, tile_width
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
@@ -82,6 +90,7 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
     problem = with_mask_tiles(plan, problem)
     by_query, by_key = choose_tiles(problem, "dq"), choose_tiles(problem, "dkdv")
     stats = prepare_rows(plan, problem, saved, gradients.delta, max(by_query.owned, by_key.streamed))
+    mend_delta(plan, problem, saved.dout, stats)
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem))
 
     if not problem.gathers:
@@ -91,13 +100,34 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
         bias_gradient(plan, problem, saved.dout, stats, gradients.dbias)
 
 
+def mend_delta(plan: Plan, problem: Problem, dout: View, stats: RowStats) -> None:
+    """Where `centring.py` calls for it. The kernel for dq does that, when it is given nowhere to store one."""
+    if stats.excess is None or stats.CENTRED.value:
+        return
+    tiles = choose_tiles(problem, "dq")
+    if tiles.owned > stats.BLOCK.value:
+        tiles = tiles._replace(owned=stats.BLOCK.value, warps=4)
+    config, heads, span = _query_tiling(problem, tiles)
+    schedule = schedule_of(problem, problem.heads // heads, problem.queries, span, at_once=2)
+    shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem))
+    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
+    arguments = (*shared, *keys, schedule, config, None, None, None)
+    launch(plan, portable_dq, schedule.total, *arguments, **launch_options(tiles))
+
+
+def _query_tiling(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
+    """The dq kernel's constants, and the heads and the queries in one of its tiles."""
+    config = config_of(problem, tiles.owned, tiles.streamed)
+    if problem.inputs.key_indices is None:
+        return config, 1, tiles.owned
+    heads = heads_in_tile(problem, tiles.owned)
+    return config._replace(HEADS=tl.constexpr(heads)), heads, 1
+
+
 def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
     tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
-    config, in_turn = config_of(problem, tiles.owned, tiles.streamed), problem.gathers and problem.options.deterministic
-    heads, span = 1, tiles.owned
-    if inputs.key_indices:
-        heads, span = heads_in_tile(problem, tiles.owned), 1
-        config = config._replace(HEADS=tl.constexpr(heads))
+    config, heads, span = _query_tiling(problem, tiles)
+    in_turn = problem.gathers and problem.options.deterministic
     if in_turn or inputs.key_indices:
         schedule = plane_by_plane(problem, problem.heads // heads, problem.queries, span)
     else:
@@ -154,8 +184,10 @@ def portable_dq(
     for turn in range(tiles):
         work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, SPAN)
         sequence, row = open_sequence(batch, work.sequence), work.tile * SPAN
-        if row < sequence.queries:
-            head = work.head
+        head, is_due = work.head * config.HEADS if config.HEADS else work.head, row < sequence.queries
+        if result is None:
+            is_due &= has_offset(stats, batch, sequence, head)
+        if is_due:
             _query_tile(
                 x, stats, batch, terms, listed, sparse, partial, config, centring, result, sums, sequence, head, row
             )
@@ -181,7 +213,7 @@ def _query_tile(
     SPAN: tl.constexpr = 1 if config.HEADS else config.QUERIES
     slots = tl.arange(0, config.QUERIES)
     if config.HEADS:  # Rows that are left over repeat the first heads, with probabilities of 0.
-        head, own_sums = head * config.HEADS, head
+        own_sums = head // config.HEADS
         heads, queries = (head + slots % config.HEADS)[:, None], unsplit(down(row, slots * 0))
         live = slots[:, None] < config.HEADS
     else:
@@ -216,11 +248,12 @@ def _query_tile(
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
             p, keep = recompute_p(s, shift, rest, terms), survivors(terms, own, positions)
             ds = score_gradient(p, dp, delta, terms, keep)
-            ds = modify_backward(ds, terms, chain).to(q.dtype)
-            dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
-            if config.TAIL:
-                dq_tail = tl.dot(ds, k_tail, dq_tail, input_precision=config.PRECISION)
-            if stats.CENTRED:
+            if result is not None:
+                ds = modify_backward(ds, terms, chain).to(q.dtype)
+                dq = tl.dot(ds, k, dq, input_precision=config.PRECISION)
+                if config.TAIL:
+                    dq_tail = tl.dot(ds, k_tail, dq_tail, input_precision=config.PRECISION)
+            if stats.CENTRED or result is None:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
                 target = own_sums if sums.IN_TURN else kv_head
@@ -235,16 +268,21 @@ def _query_tile(
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
     columns = tl.arange(0, config.D)[None, :]
+    if stats.CENTRED or result is None:
+        excess += tl.load(excess_origin(stats, batch, sequence, heads) + rows)
     if stats.CENTRED:
-        excess += tl.load(excess_at(stats, stats_origin(stats, batch, sequence, heads) + rows))
         dq -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
-    factor = terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
-    store_rows(result, query_origin(result, sequence, heads), rows, columns, live, dq * factor)
-    if config.TAIL:
-        columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
-        if stats.CENTRED:
-            dq_tail -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
-        store_rows(result, query_origin(result, sequence, heads), rows, columns, live, dq_tail * factor)
+    if result is None:
+        tl.store(stats_origin(stats, batch, sequence, heads) + DELTA * stats.stride + rows, delta + excess, mask=live)
+    else:
+        factor = terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
+        origin = query_origin(result, sequence, heads)
+        store_rows(result, origin, rows, columns, live, dq * factor)
+        if config.TAIL:
+            columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
+            if stats.CENTRED:
+                dq_tail -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
+            store_rows(result, origin, rows, columns, live, dq_tail * factor)
 
 
 @triton.jit
