@@ -44,6 +44,11 @@ def test_the_portable_kernels_fit(card):
     assert names >= {"portable_forward", "portable_dq", "portable_dkdv", "_append", "_merge_splits"}
 
 
+@pytest.mark.parametrize(("card", "call"), [("sm_90", "indices-pages"), ("sm_86", "latent-128")])
+def test_a_latent_cache_fits(card, call):
+    assert "portable_forward" in {kernel["name"] for kernel in compiled(card, "triton", call)}
+
+
 def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
     names = [kernel["name"] for kernel in compiled("sm_90", "triton", "blocks-terms", "lists-terms")]
     assert names.count("portable_dbias") == names.count("portable_probabilities") == 2

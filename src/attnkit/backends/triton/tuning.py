@@ -37,6 +37,8 @@ FEW_ROWS = {"plain": Tiles(16, 64, 4, 3), "paged": Tiles(16, 64, 4, 5), "e4m3": 
 BF16X6 = {64: Tiles(128, 64, 8, 2), 128: Tiles(64, 32, 4, 2)}
 LATENT = Tiles(64, 32, 8, 3)
 """For Hopper, where v in k leaves room for the 64 rows that wgmma needs."""
+WIDE_INDICES = Tiles(32, 16, 8, 1)
+"""For Hopper's dq. The more heads a tile has, the fewer atomics go to dk and dv, and 64 do not fit."""
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
 
@@ -94,8 +96,10 @@ def choose_tiles(problem: Problem, kernel: str) -> Tiles:
         row = {kernel: Tiles(side, side, 4, row["dkdv"].stages)}
     elif precision_of(problem) == "bf16x6":
         row = {kernel: BF16X6[max(tile_width(problem.dim), tile_width(problem.v_dim), 64)]}
-    elif kernel == "forward" and _is_latent_on_hopper(problem):
+    elif kernel == "forward" and spans_of(problem).v_in_k and _is_widest_on_hopper(problem):
         row = {kernel: LATENT}
+    elif kernel == "dq" and problem.inputs.key_indices and _is_widest_on_hopper(problem):
+        row = {kernel: WIDE_INDICES}
     tiles = row[kernel]
     if _term_bytes(problem) or problem.options.dropout_p:
         tiles = tiles._replace(streamed=min(tiles.streamed, 64))
@@ -154,9 +158,8 @@ def programs_to_fill(tiles: Tiles) -> int:
     return max(WARPS_TO_FILL // tiles.warps, 1)
 
 
-def _is_latent_on_hopper(problem: Problem) -> bool:
-    spans = spans_of(problem)
-    return spans.v_in_k and spans.key == WIDEST and problem.inputs.k.dtype.itemsize == 2 and problem.machine.arch == 90
+def _is_widest_on_hopper(problem: Problem) -> bool:
+    return spans_of(problem).key == WIDEST and problem.inputs.k.dtype.itemsize == 2 and problem.machine.arch == 90
 
 
 def _row_bytes(problem: Problem) -> int:
