@@ -60,6 +60,12 @@ def test_a_score_function_and_its_gradients_fit(card, call):
 
 
 @pytest.mark.hopper
+def test_hopper_takes_packed_queries_over_pages():
+    (kernel,) = [kernel for kernel in compiled("sm_90", "hopper", "mixed") if kernel["name"] == "hopper_forward"]
+    assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
+
+
+@pytest.mark.hopper
 def test_hopper_takes_a_score_function_and_a_rule():
     kernels = [kernel for kernel in compiled("sm_90", "hopper", "flex") if kernel["name"].startswith("hopper_")]
     assert len(kernels) == 2 and all(0 < 2 * kernel["waits"] < kernel["products"] for kernel in kernels), kernels

@@ -51,7 +51,10 @@ CALLS = {
         precision="fp8", sparsity=Pattern.from_function(lambda b, h, i, j: j <= i, 128, 128)
     ),
     "contiguous cache": lambda: call(cache={}),
-    "paged cache": lambda: call(cache={"block_table": ints(1, 1)}),
+    "pages of a multiple of 16 slots": lambda: call(cache={"block_table": ints(1, 1)}),
+    "other pages": lambda: call(
+        cache={"block_table": ints(1, 1)} | dict.fromkeys("kv", torch.empty(1, 24, 2, 64).bfloat16())
+    ),
     "cache_batch_idx": lambda: call(cache={"cache_batch_idx": ints(1)}),
     "e4m3 cache": lambda: call(cache=dict.fromkeys("kv", torch.empty(1, 128, 2, 64, dtype=E4M3))),
     "head size 512": lambda: call(size=512),

@@ -60,10 +60,10 @@ def test_left_padding(backend):
         check_cache(backend, shape, lengths, new=shape.queries, cache_leftpad=lengths * 2 // 3)
 
 
-def test_a_batch_index_with_left_padding(general_backend):
-    for shape in general_backend.affordable(CHUNKS):
-        lengths = general_backend.randint(0, shape.keys - 2, shape.batch)
-        check_cache(general_backend, shape, lengths, new=2, indexed=True, cache_leftpad=lengths // 3, causal=True)
+def test_a_batch_index_with_left_padding(backend):
+    for shape in backend.affordable(CHUNKS):
+        lengths = backend.randint(0, shape.keys - 2, shape.batch)
+        check_cache(backend, shape, lengths, new=2, indexed=True, cache_leftpad=lengths // 3, causal=True)
 
 
 @pytest.mark.parametrize(
@@ -157,15 +157,15 @@ def test_an_append_past_either_end(backend, monkeypatch, lengths):
 
 
 @pytest.mark.parametrize("pages", [(4, -1), (5, 2**31 - 1)], ids=str)
-def test_a_page_out_of_range(general_backend, monkeypatch, pages):
-    options = {"cache_seqlens": general_backend.ints([15, 20])}
-    options["block_table"] = general_backend.ints([[1, pages[0]], [2, pages[1]]])
-    call_past_the_cache(general_backend, monkeypatch, "block_table", (4, 16), [(1, 15)], **options)
+def test_a_page_out_of_range(backend, monkeypatch, pages):
+    options = {"cache_seqlens": backend.ints([15, 20])}
+    options["block_table"] = backend.ints([[1, pages[0]], [2, pages[1]]])
+    call_past_the_cache(backend, monkeypatch, "block_table", (4, 16), [(1, 15)], **options)
 
 
-def test_a_batch_index_out_of_range(general_backend, monkeypatch):
-    options = {"cache_seqlens": general_backend.ints([5, 5]), "cache_batch_idx": general_backend.ints([-1, 3])}
-    call_past_the_cache(general_backend, monkeypatch, "cache_batch_idx", (3, 32), [], **options)
+def test_a_batch_index_out_of_range(backend, monkeypatch):
+    options = {"cache_seqlens": backend.ints([5, 5]), "cache_batch_idx": backend.ints([-1, 3])}
+    call_past_the_cache(backend, monkeypatch, "cache_batch_idx", (3, 32), [], **options)
 
 
 @pytest.mark.gpu

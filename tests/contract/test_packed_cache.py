@@ -76,9 +76,11 @@ def check_packed(backend, old, new, capacity, heads, key_heads, *, page=None, in
 
 
 @pytest.mark.parametrize("place", [{}, {"page": 16}, {"indexed": True, "num_splits": 2}], ids=str)
-def test_prefill_and_decoding_in_one_call(general_backend, place):
-    for batch in batches(general_backend):
-        check_packed(general_backend, *batch, causal=True, **place)
+def test_prefill_and_decoding_in_one_call(backend, place):
+    if backend.name == "hopper":
+        place = place | {"num_splits": 1}
+    for batch in batches(backend):
+        check_packed(backend, *batch, causal=True, **place)
 
 
 def test_long_prefills_beside_a_decoding_row(general_backend):
@@ -86,11 +88,11 @@ def test_long_prefills_beside_a_decoding_row(general_backend):
     check_packed(general_backend, [70, 50], [69, 1], 144, 2, 1, page=24, causal=True)
 
 
-def test_rotary_a_window_and_score_terms(general_backend):
-    for batch in batches(general_backend):
-        options = rotary_tables(general_backend, batch[2], 32, torch.float32) | {"rotary_interleaved": False}
-        options |= {"window": (30, 0), "softcap": 6.0, "sinks": general_backend.randn(batch[3])}
-        check_packed(general_backend, *batch, page=16, **options)
+def test_rotary_a_window_and_score_terms(backend):
+    for batch in batches(backend):
+        options = rotary_tables(backend, batch[2], 32, torch.float32) | {"rotary_interleaved": False}
+        options |= {"window": (30, 0), "softcap": 6.0, "sinks": backend.randn(batch[3])}
+        check_packed(backend, *batch, page=16, **options)
 
 
 def test_an_e4m3_cache_and_a_score_function(general_backend):
@@ -98,8 +100,8 @@ def test_an_e4m3_cache_and_a_score_function(general_backend):
     check_packed(general_backend, *batches(general_backend)[-1], page=16, **options)
 
 
-def test_without_new_keys(general_backend):
-    check_packed(general_backend, [40, 9, 2], [1, 0, 5], 48, 2, 1, append=False, causal=True)
+def test_without_new_keys(backend):
+    check_packed(backend, [40, 9, 2], [1, 0, 5], 48, 2, 1, append=False, causal=True)
 
 
 def trees(backend, batch, size):
@@ -155,9 +157,8 @@ def test_a_pattern_over_pages(general_backend, kind):
     ],
     ids=["capacity", "rotary", "page", "edges"],
 )
-def test_faults_spoil_only_their_own_rows(general_backend, changes, cause, rows):
+def test_faults_spoil_only_their_own_rows(backend, changes, cause, rows):
     """The idle sequence in the middle is never at fault, and nor are the spare tokens."""
-    backend = general_backend
     (q, k, v), pages = (x[0] for x in backend.qkv(Shape(1, 6, 6, 2, 1))), backend.randn(2, 4, 16, 1, 64)
     good = {"cache_seqlens": [7, -5, 21], "block_table": [[0, -1], [9, 9], [2, 3]], "cu_seqlens_q": [0, 2, 2, 5]}
     tables = rotary_tables(backend, 24 if cause == "rotary_cos" else 64, 64, torch.float16)
@@ -244,15 +245,13 @@ def test_it_compiles_whole():
     assert_same({"out": got, "caches": torch.stack(copies)}, {"out": step(q, k, *caches), "caches": caches})
 
 
-@pytest.mark.parametrize("feature", ["packed_cache", "tree_mask", "sparse_cache"])
+@pytest.mark.parametrize("feature", ["tree_mask", "sparse_cache"])
 def test_hopper_leaves_them_to_the_portable_kernels(feature):
     pytest.importorskip("triton")
     q = zeros(1, 256, 2, 64, dtype=torch.float16)
     pattern = Pattern.from_block_map(torch.ones(2, 4, dtype=torch.bool)) if feature == "sparse_cache" else None
     tensors, settings = parse(q, q, q, {"sparsity": pattern})
-    if feature == "packed_cache":
-        tensors, settings = tensors | {"q": q[0], "cu_seqlens_q": tensor([0, 256])}, {"layout": "thd"}
-    elif feature == "tree_mask":
+    if feature == "tree_mask":
         tensors["tree_mask"] = TREE[0, 0]
     problem = validate.problem_of(Machine("cuda", 90, 132, 227 * 1024), views_of(tensors), settings | {"appended": 0})
     assert problem.features - dispatch.load("hopper").FEATURES == {feature}

@@ -45,7 +45,11 @@ def shrunk(workload):
     }
     sizes["value_size"] = workload.value_size and 16
     if isinstance(workload, Decode):
-        sizes["shortest"] = workload.shortest and 5
+        sizes |= {
+            "shortest": workload.shortest and 5,
+            "page": workload.page and 16,
+            "queries": min(workload.queries, 9),
+        }
     return replace(workload, **sizes, window=workload.window and 20, ahead=workload.ahead and 9)
 
 

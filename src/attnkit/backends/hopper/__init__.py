@@ -11,7 +11,7 @@ from attnkit.backends.common.split_kv import is_decode
 from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.problem import BLOCKS, E4M3, LISTS, PAGES, PARTIAL_TILES, Gradients, Outputs, Problem, Saved
+from attnkit.problem import BLOCKS, E4M3, LISTS, PARTIAL_TILES, Gradients, Outputs, Problem, Saved
 from attnkit.runtime.compiler import TRITON_VERSIONS, is_known_triton
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
@@ -29,7 +29,7 @@ __all__ = [
     "unavailable",
 ]
 
-FEATURES = TERMS - PAGES - (LISTS - BLOCKS) | PARTIAL_TILES
+FEATURES = TERMS - (LISTS - BLOCKS) | PARTIAL_TILES | {"packed_cache"}
 MAX_HEAD_SIZE = 512
 
 
@@ -61,6 +61,11 @@ def declines(problem: Problem) -> str | None:
         return "it takes e4m3 only for q, k and v together, at head sizes up to 128"
     if (options.fp8 or inputs.q.dtype == E4M3) and problem.features & PARTIAL_TILES:
         return "its FP8 kernel takes patterns only of whole blocks"
+    if problem.indirect and not problem.empty:
+        from attnkit.backends.hopper.page_runs import unreadable
+
+        if reason := unreadable(problem):
+            return reason
     if options.num_splits is not None and options.num_splits > 1:
         return "it does not split the keys"
     if options.backend is None and not problem.empty and is_decode(problem):

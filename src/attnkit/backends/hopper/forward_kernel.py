@@ -20,11 +20,13 @@ from attnkit.backends.hopper.forward_producer import (
     launch_persistent,
     start_warps,
 )
+from attnkit.backends.hopper.page_runs import run_of
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
 from attnkit.backends.hopper.tuning import ForwardTiles, forward_tiles, takes_fp8
 from attnkit.backends.hopper.wgmma import WIDEST, tile_width
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue, open_requests
+from attnkit.backends.side_kernels.check_pages import with_checked_pages
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.quantise import quantised, rounded
 from attnkit.problem import Outputs, Problem
@@ -36,7 +38,7 @@ from attnkit.runtime.view import View
 
 def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     if not takes_fp8(problem):
-        problem = with_mask_tiles(plan, rounded(plan, problem))
+        problem = with_checked_pages(plan, with_mask_tiles(plan, rounded(plan, problem)))
         q, k, v = (staged(plan, problem, view) for view in problem.qkv)
         problem = replace(problem, inputs=problem.inputs._replace(q=q, k=k, v=v))
     tiles = forward_tiles(problem)
@@ -67,9 +69,9 @@ def _plan_columns(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Ou
 
 
 def _maps(problem: Problem, tiles: ForwardTiles) -> list[Descriptor]:
-    (q, k, v), rows = problem.qkv, tiles.keys // tiles.slices
+    (q, k, v), rows = problem.qkv, run_of(problem, tiles.keys // tiles.slices)
     dim, v_dim = 64 if tiles.bands > 1 else tile_width(problem.dim), tile_width(problem.v_dim)
-    if tiles.slices > 1:  # See `load_into`.
+    if rows < tiles.keys:  # See `load_into`.
         return [
             token_map(problem, q, 64, dim),
             token_map(problem, k, rows, min(dim, 64)),

@@ -10,12 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
 from attnkit.backends.common.block_ranges import TileList, Walk, key_walk, tile_of
+from attnkit.backends.common.pages import Pages, locate, pages_of, without_padding
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.schedule import Schedule, Work, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, terms_of
-from attnkit.backends.common.sequences import Batch, Sequence, batch_of, open_sequence
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, clamp, open_sequence
 from attnkit.backends.hopper import forward_fp8_scales as fp8
 from attnkit.backends.hopper.channels import Channel, drain
+from attnkit.backends.hopper.page_runs import page_run, run_of
 from attnkit.backends.hopper.staged_terms import send_term
 from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load_into, query_rows
 from attnkit.backends.hopper.tuning import ForwardTiles
@@ -45,6 +47,7 @@ class ForwardCall(NamedTuple):
     terms: Terms
     listed: TileList | None
     partial: PartialTiles
+    pages: Pages | None
     scales: fp8.Scales | None
     """None but in FP8."""
     k_spans: Spans
@@ -55,6 +58,8 @@ class ForwardCall(NamedTuple):
     KEYS: gl.constexpr
     SLICES: gl.constexpr
     """A tile of keys is made of this many steps of the walk, which need not lie side by side."""
+    RUN: gl.constexpr
+    """The keys in one copy from a page, or 0 without pages."""
     STAGES: gl.constexpr
     D: gl.constexpr
     DV: gl.constexpr
@@ -64,6 +69,7 @@ class ForwardCall(NamedTuple):
     """The softmax has a fixed reference, and the consumers may ask for a tile again."""
     REGISTERS: gl.constexpr
     """For each thread of a consumer."""
+    PRODUCER_REGISTERS: gl.constexpr
 
 
 class ForwardShared(NamedTuple):
@@ -102,6 +108,7 @@ def launch_persistent(
         terms=terms_of(problem),
         listed=list_keys(plan, problem, tiles.keys // tiles.slices),
         partial=partial_tiles_of(problem),
+        pages=pages_of(problem),
         scales=scales,
         k_spans=constant(k_spans),
         v_spans=constant(v_spans),
@@ -109,12 +116,14 @@ def launch_persistent(
         PING_PONG=gl.constexpr(tiles.groups if tiles.ping_pong else 1),
         KEYS=gl.constexpr(tiles.keys),
         SLICES=gl.constexpr(tiles.slices),
+        RUN=gl.constexpr(run_of(problem, tiles.keys) if problem.inputs.block_table else 0),
         STAGES=gl.constexpr(tiles.stages),
         D=gl.constexpr(widths[0]),
         DV=gl.constexpr(widths[1]),
         HELD=gl.constexpr(len(k_spans) if tiles.held and widths[0] <= 128 else min(tiles.held, len(k_spans))),
         FIXED=gl.constexpr(tiles.fixed),
-        REGISTERS=gl.constexpr(((tiles.groups + 1) * registers - 24) // tiles.groups // 8 * 8),
+        REGISTERS=gl.constexpr(((tiles.groups + 1) * registers - tiles.producer) // tiles.groups // 8 * 8),
+        PRODUCER_REGISTERS=gl.constexpr(tiles.producer),
     )
     queries = 64 * tiles.groups
     schedule = schedule_of(problem, problem.heads, problem.queries, queries, tiles.programs)
@@ -142,7 +151,7 @@ def start_warps(
                 (_produce, (call, shared, maps, schedule, counter)),
             ],
             [1],
-            [24],
+            [call.PRODUCER_REGISTERS],
         )
     elif call.GROUPS == 2:
         gl.warp_specialize(
@@ -152,7 +161,7 @@ def start_warps(
                 (_produce, (call, shared, maps, schedule, counter)),
             ],
             [4, 1],
-            [call.REGISTERS, 24],
+            [call.REGISTERS, call.PRODUCER_REGISTERS],
         )
     else:
         gl.warp_specialize(
@@ -176,6 +185,11 @@ def _consume(
 
 
 @gluon.jit
+def sequence_of(call: ForwardCall, work: Work) -> Sequence:
+    return without_padding(call.pages, call.batch, open_sequence(call.batch, work.sequence))
+
+
+@gluon.jit
 def step_count(call: ForwardCall, first: gl.tensor, last: gl.tensor) -> gl.tensor:
     return (last - first + call.SLICES - 1) // call.SLICES
 
@@ -189,7 +203,7 @@ def key_slice(
     tile, flags = tile_of(
         call.listed, sequence, head, row, step if call.SLICES == 1 else gl.minimum(step, last - 1), SIZE
     )
-    start, stop = key_extent(sequence, tile, SIZE, call.batch.LATE_START and call.scales is None)
+    start, stop = key_extent(sequence, tile, SIZE, call.batch.LATE_START and call.scales is None and call.RUN == 0)
     return start, stop if call.SLICES == 1 else gl.where(step < last, stop, start), flags
 
 
@@ -206,7 +220,7 @@ def _produce(
             again = requests(shared.queue, shared.requests, work_count, call.GROUPS)
             if again != 0:
                 work, is_new = work_of(shared.queue, work_count - LAG), False
-        sequence = open_sequence(call.batch, work.sequence)
+        sequence = sequence_of(call, work)
         if call.FIXED and not is_new and again == 0:
             post(shared.queue, work_count, work, NOBODY)
             work_count += 1
@@ -270,7 +284,16 @@ def _sources(
     keys, values, kv_head = (), (), head // call.batch.group
     for at in gl.static_range(call.SLICES):
         start, stop, _ = key_slice(call, sequence, head, row, walk.first + step * call.SLICES + at, walk.last)
-        if call.scales is None:
+        if call.RUN > 0:
+            for run in gl.static_range(call.KEYS // call.RUN):
+                first = start + run * call.RUN
+                keys += (page_run(call.pages, sequence, kv_head, first, call.RUN, call.batch.LATE_START),)
+            values = keys
+        elif call.pages is not None:
+            cache_row = clamp(locate(call.pages, sequence, start, True)[0], 0, call.pages.count - 1)
+            keys += ((cache_row, kv_head, stop, stop - start),)
+            values = keys
+        elif call.scales is None:
             keys += (key_rows(sequence, kv_head, start, stop),)
             values = keys
         else:

@@ -11,9 +11,8 @@ from attnkit.backends.common.partial_tiles import only_kept
 from attnkit.backends.common.positions import Positions, across, down, unsplit
 from attnkit.backends.common.schedule import Work
 from attnkit.backends.common.scores import Head, masked, modify, only_visible, open_head
-from attnkit.backends.common.sequences import open_sequence
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release
-from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared, key_slice, step_count
+from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared, key_slice, sequence_of, step_count
 from attnkit.backends.hopper.staged_terms import skip_term, take_term
 from attnkit.backends.hopper.work_queue import NOBODY, is_wanted
 
@@ -34,7 +33,7 @@ class Rows(NamedTuple):
 
 @gluon.jit
 def open_rows(call: ForwardCall, work: Work, again: gl.tensor, GROUP: gl.constexpr) -> Rows:
-    sequence, head, top = open_sequence(call.batch, work.sequence), work.head, work.tile * 64 * call.GROUPS
+    sequence, head, top = sequence_of(call, work), work.head, work.tile * 64 * call.GROUPS
     first = top + 64 * GROUP
     whole = key_walk(call.listed, sequence, head, top, 64 * call.GROUPS, call.KEYS // call.SLICES)
     walk = key_walk(call.listed, sequence, head, first, 64, call.KEYS // call.SLICES)

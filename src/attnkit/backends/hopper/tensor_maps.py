@@ -42,20 +42,21 @@ def swizzled(block: Shape, dtype: torch.dtype) -> Any:
     return gl.NVMMASharedLayout.get_default_for(list(block), DTYPES[dtype])
 
 
+def _batch_axes(problem: Problem, view: View) -> list[tuple[int, int]]:
+    """A cache that a table points into has a batch size of its own."""
+    return view.batch_axes(view.shape[:-3] if problem.indirect else problem.batch_shape)
+
+
 def _planes_of(problem: Problem, view: View) -> tuple[int, int, int, int]:
     """The plane axis's size and stride, and how many planes apart two batch entries and two heads lie."""
-    batch, batch_stride = view.batch_axes(problem.batch_shape)[0]
+    batch, batch_stride = _batch_axes(problem, view)[0]
     stride = gcd(batch_stride, view.step(-3))
     by_batch, by_head = (step // most(stride, 1) for step in (batch_stride, view.step(-3)))
     return (batch - 1) * by_batch + (view.shape[-3] - 1) * by_head + 1, stride, by_batch, by_head
 
 
 def mappable(problem: Problem, view: View) -> bool:
-    return (
-        view.aligned_rows
-        and len(view.batch_axes(problem.batch_shape)) == 1
-        and _planes_of(problem, view)[0] < FAR.value
-    )
+    return view.aligned_rows and len(_batch_axes(problem, view)) == 1 and _planes_of(problem, view)[0] < FAR.value
 
 
 def staged(plan: Plan, problem: Problem, view: View) -> View:
@@ -111,8 +112,9 @@ def key_extent(sequence: Sequence, tile: gl.tensor, BLOCK: gl.constexpr, LATE_ST
 
 @gluon.jit
 def _coordinates(tokens: TensorMap, rows: gl.tuple, COLUMN: gl.constexpr) -> tuple:
+    """A fifth member of `rows` is the wrap."""
     plane = rows[0] * (tokens.shape[0] - FAR - 1) + rows[1] * (tokens.shape[2] - FAR - 1)
-    return FAR, plane, rows[2], FAR - rows[3], COLUMN
+    return rows[4] if len(rows) == 5 else FAR, plane, rows[2], FAR - rows[3], COLUMN
 
 
 @gluon.jit

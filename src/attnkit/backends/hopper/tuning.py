@@ -7,7 +7,7 @@ import torch
 from attnkit.backends.common.split_kv import mean_lengths
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import tile_width
-from attnkit.problem import BLOCKS, E4M3, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
+from attnkit.problem import BLOCKS, E4M3, PAGES, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
 
 
 class ForwardTiles(NamedTuple):
@@ -29,6 +29,8 @@ class ForwardTiles(NamedTuple):
     """Of the output, in shared memory on their way out. With 0 it is stored from the registers."""
     fixed: bool = False
     """See `forward_loop.py`."""
+    producer: int = 24
+    """Its registers. With three consumers it has the 32 that are left."""
     ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
 
@@ -97,7 +99,9 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
     if _is_banded(problem):
         tiles = BANDED
-    if heavy or problem.sparse:
+    if problem.inputs.block_table:  # The producer holds a page for each run of keys.
+        tiles = tiles._replace(groups=2, producer=40)
+    elif heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and _wastes_large_tiles(problem):
         # Less padding. FP8's loop has too many registers for three programs.
@@ -121,7 +125,8 @@ def _wastes_large_tiles(problem: Problem) -> bool:
 
 def _can_fix_reference(problem: Problem) -> bool:
     """fp16 has too little range. Where a term may put the first tile far below the rest, too many would be redone."""
-    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | {"sinks", "softcap"}
+    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES
+    known |= {"packed_cache", "sinks", "softcap"}
     if problem.options.right == 0:  # ALiBi's scores then fall along the walk.
         known |= {"alibi_slopes"}
     if mask and not mask.step(-2) and mask.step(-1) and not problem.sparse:  # Its list says which tiles it changes.

@@ -140,7 +140,9 @@ def _fa4(workload: Attention, inputs: Inputs) -> Forward:
     if isinstance(workload, BlockSparse):
         lists = _block_lists(inputs["block_map"])
         options["block_sparse_tensors"] = BlockSparseTensorsTorch(*lists, block_size=workload.blocks)
-    function = cute.flash_attn_varlen_func if workload.packed else cute.flash_attn_func
+    if "block_table" in inputs:
+        options |= {"page_table": inputs["block_table"], "seqused_k": inputs["cache_seqlens"]}
+    function = cute.flash_attn_varlen_func if workload.packed or "block_table" in inputs else cute.flash_attn_func
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     return lambda: function(q, k, v, **options)[0]
 

@@ -77,6 +77,20 @@ SUITES = (
         ),
     ),
     Suite(
+        "prefill",
+        "2,048 queries over a paged cache, 32 heads over 8",
+        tuple(
+            Case(
+                Decode(4, 8192, 32, 128, True, group=4, queries=2048, page=page),
+                "forward",
+                (e.ATTNKIT, e.PORTABLE, e.FA4),
+            )
+            for page in (16, 128)
+        ),
+        (Ratio("attnkit / FA4", ("fa4",), 1.0), Ratio("portable / FA4", ("fa4",), entrant="portable")),
+        as_time=True,
+    ),
+    Suite(
         "short",
         "Short calls beside the aten flash op, by graph replay / eagerly",
         tuple(_short()),
