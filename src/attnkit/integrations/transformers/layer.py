@@ -1,5 +1,6 @@
 """What each attention layer of a transformers model calls. When decoding, the host's time here is the model's."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from transformers.utils.import_utils import is_tracing
 from attnkit import attention
 from attnkit.integrations.transformers import families, positions
 from attnkit.integrations.transformers.masks import LazyMask
-from attnkit.integrations.transformers.packing import attend_packed, documents_of, documents_within, masked_apart
+from attnkit.integrations.transformers.packing import attend_packed, documents_of, documents_within
+from attnkit.integrations.transformers.patterns import kept_apart
 from attnkit.integrations.transformers.ranges import Ranges
 from attnkit.integrations.transformers.weights import attend_with_weights
+from attnkit.problem import Sparsity
 
 
 def attend(
@@ -55,10 +58,9 @@ def attend(
     hint = position_ids if queries == keys and queries > 1 and cu_seq_lens_q is None else None
     edges = None
     if ranges is not None and ranges.shape == (batch, queries, keys):
-        options = ranges.options.copy()
+        options, edges = ranges.options.copy(), ranges.edges
         if hint is not None and ranges.may_be_packed and positions.number_tokens(hint, batch, queries):
-            options = _read_positions(ranges, hint, module, options)
-        edges = ranges.edges
+            edges = _read_positions(ranges, hint, module, options)
     elif attention_mask is not None:
         mask = attention_mask.elements() if isinstance(attention_mask, LazyMask) else attention_mask
         options = {"bias" if mask.requires_grad else "mask": mask}
@@ -90,7 +92,7 @@ def attend(
         return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    k_edges = edges
+    k_edges, sources = edges, (edges, cu_seq_lens_q, cu_seq_lens_k)
     if cu_seq_lens_q is not None:
         if "q_offset" in options:
             raise ValueError("cu_seq_lens_q is given with a static cache; expected packed documents with no cache")
@@ -100,9 +102,14 @@ def attend(
             edges = cu_seq_lens_q.to(q.device)
             k_edges = edges if cu_seq_lens_k is None else cu_seq_lens_k.to(k.device)
     if edges is not None and k_edges is not None:
-        if plain and "mask" not in options and "bias" not in options:  # whatever is indexed by row needs whole rows
+        # Whatever is indexed by row needs whole rows.
+        if plain and "mask" not in options and "bias" not in options and "sparsity" not in options:
             return attend_packed(q, k, v, edges, k_edges, options), None
-        options = masked_apart(options, documents_within(edges, batch, queries), documents_within(k_edges, batch, keys))
+        part = functools.partial(_part, options.get("sparsity"), edges, k_edges, (batch, queries, keys))
+        if ranges is not None and ranges.shape == (batch, queries, keys):
+            options.update(ranges.parted.get([x for x in sources if x is not None], module, part))
+        else:
+            options.update(part())
     if sinks is not None:
         return _attend_with_row_sinks(q, k, v, sinks, options, weights)
     return attend_with_weights(q, k, v, options) if weights else (attention(q, k, v, **options), None)
@@ -120,19 +127,27 @@ def _attend_with_row_sinks(
     return out * share.transpose(1, 2), probabilities * share
 
 
-def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
-    """For a mask that was made without them: ahead of the forward pass, or in a graph."""
-    batch, queries, _ = ranges.shape
-    dense = "mask" in options and options["mask"].shape[2] == queries
-    if families.is_cross_attention(module, dense or "causal" in options):
-        return options
-    if dense and is_tracing(position_ids):
+def _part(pattern: Sparsity | None, q_edges: Tensor, k_edges: Tensor, shape: tuple[int, int, int]) -> dict[str, Any]:
+    batch, queries, keys = shape
+    return kept_apart(pattern, documents_within(q_edges, batch, queries), documents_within(k_edges, batch, keys))
+
+
+def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, options: dict[str, Any]) -> Tensor | None:
+    """The documents' edges, for a mask that was made without them: ahead of the forward pass, or in a graph.
+
+    A graph cannot count edges. There it parts the documents in `options`, if those have a pattern or a dense mask.
+    """
+    (batch, queries, _), pattern = ranges.shape, options.get("sparsity")
+    by_row = pattern is not None or ("mask" in options and options["mask"].shape[2] == queries)
+    if families.is_cross_attention(module, by_row or "causal" in options):
+        return None
+    if by_row and is_tracing(position_ids):
         documents = documents_of(positions.breaks_in(position_ids, ranges.present, batch))
-        return masked_apart(options, documents, documents)
-    edges = positions.edges_in(position_ids, ranges.present, batch)
-    if not is_tracing(position_ids):  # in a graph there are none, and a checkpointed layer may change no input
-        ranges.edges, ranges.may_be_packed = edges, False
-    return options
+        options.update(kept_apart(pattern, documents, documents))
+        return None
+    return ranges.edges_read.get(
+        [position_ids], module, lambda: positions.edges_in(position_ids, ranges.present, batch)
+    )
 
 
 def _without_mask(causal: bool, window: int | tuple[int, int] | None, top_left: bool) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def create_mask(
         elif q_length <= kv_length and number_tokens(positions, batch_size, q_length) and not is_tracing(positions):
             mask_function, may_be_packed = _parted(mask_function, positions.to(device), present, shape), False
 
-    ranges = describe(mask_function, shape, q_offset, kv_offset, present)
+    ranges = describe(mask_function, shape, q_offset, kv_offset, present, device)
     hides_nothing = mask_function is bidirectional_mask_function and ranges is not None and not ranges.options
     if hides_nothing and hints.get("allow_is_bidirectional_skip"):
         return None
@@ -74,7 +74,7 @@ def create_mask(
         device=device,
         use_vmap=hints.get("use_vmap", False),
     )
-    if ranges is None:  # the one case in which the kernels read a mask function's elements
+    if ranges is None:
         mask = dense()
         if not may_be_packed:
             return mask

@@ -24,15 +24,8 @@ def documents_within(edges: Tensor, batch: int, length: int) -> Tensor:
     return torch.bucketize(torch.arange(batch * length, device=edges.device), edges, right=True).view(batch, length)
 
 
-def masked_apart(options: dict[str, Any], q_documents: Tensor, k_documents: Tensor) -> dict[str, Any]:
-    """`options`, with a dense mask between the documents."""
-    same = q_documents[:, None, :, None] == k_documents[:, None, None]
-    mask = options.get("mask", same)
-    return {**options, "mask": mask & same if mask.dtype == torch.bool else torch.where(same, mask, -torch.inf)}
-
-
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Tensor, options: dict[str, Any]) -> Tensor:
-    """q, k, v and the result are (B, S, H, D), and `options` describe whole rows, with no mask or bias."""
+    """q, k, v and the result are (B, S, H, D), and `options` describe whole rows, with no mask, bias or pattern."""
     (batch, queries), keys = q.shape[:2], k.shape[1]
     if "key_range" in options:
         row = (k_edges[:-1] // keys).clamp(max=batch - 1)

@@ -1,7 +1,7 @@
 """Turns transformers' description of a mask into `attention`'s options, once for all the layers of a forward pass."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 from transformers.utils.import_utils import is_tracing
 
+from attnkit.integrations.transformers import patterns
+from attnkit.integrations.transformers.memo import Memo
 from attnkit.integrations.transformers.packing import edges_of
 from attnkit.integrations.transformers.rules import Band, Rule, bands_of
 
@@ -27,16 +29,32 @@ class Ranges:
     """The edges also cut each document into chunks."""
     may_be_packed: bool = False
     """Nobody has looked at the position ids yet, so the first layer that gets them does."""
+    edges_read: Memo = field(default_factory=lambda: Memo())
+    """What that layer found."""
+    parted: Memo = field(default_factory=lambda: Memo())
+    """The options that part documents, where they cannot run as a packed batch."""
 
     def to(self, device: torch.device) -> "Ranges":
-        moved = tree_map_only(Tensor, lambda x: x.to(device), (self.options, self.present, self.edges))
-        return replace(self, options=moved[0], present=moved[1], edges=moved[2])
+        options, present, edges = tree_map_only(
+            Tensor, lambda x: x.to(device), (self.options, self.present, self.edges)
+        )
+        if "sparsity" in options:
+            options["sparsity"] = patterns.moved(options["sparsity"], device)
+        return replace(self, options=options, present=present, edges=edges, edges_read=Memo(), parted=Memo())
 
 
 def describe(
-    rule: Rule, shape: tuple[int, int, int], q_offset: int | Tensor, kv_offset: int, present: Tensor | None
+    rule: Rule,
+    shape: tuple[int, int, int],
+    q_offset: int | Tensor,
+    kv_offset: int,
+    present: Tensor | None,
+    device: torch.device | str,
 ) -> Ranges | None:
-    """None if the rule needs a dense mask. The offsets count tokens before the first query and the first key."""
+    """None if the kernels are to read the rule's elements: for a single query, or where a graph can make no pattern.
+
+    The offsets count tokens before the first query and the first key.
+    """
     _, queries, keys = shape
     # The difference is a new tensor, which matters: a static cache advances its own in place before attention runs.
     offset = q_offset - kv_offset
@@ -45,10 +63,14 @@ def describe(
         ranges.options["causal"] = True
     elif rule is not bidirectional_mask_function:
         bands = None if torch.compiler.is_compiling() else bands_of(rule)  # the compiler does not follow symbols
-        if bands is None or not _add_band(ranges, [band for band in bands if not _is_grouping(band)]):
-            return None
-        if any(band.table is not None or band.chunk for band in bands):
-            if queries != keys or kv_offset or is_tracing(present) or q_offset or not _add_documents(ranges, bands):
+        if bands is None or not _add_bands(ranges, bands, q_offset, kv_offset):
+            if queries == 1:
+                return None
+            if bands is not None and all(band.table is None for band in bands):
+                ranges.options = {"sparsity": patterns.pattern_of_bands(bands, shape, q_offset, kv_offset, device)}
+            elif (pattern := patterns.pattern_of(rule, shape, q_offset, kv_offset, device)) is not None:
+                ranges.options = {"sparsity": pattern}
+            else:
                 return None
     if ranges.options and ranges.edges is None and (isinstance(offset, Tensor) or offset != keys - queries):
         ranges.options["q_offset"] = offset
@@ -72,7 +94,19 @@ def _is_grouping(band: Band) -> bool:
     return band.low == band.high == 0 and (band.table is not None or band.chunk is not None)
 
 
-def _add_band(ranges: Ranges, bands: list[Band]) -> bool:
+def _add_bands(ranges: Ranges, bands: tuple[Band, ...], q_offset: int | Tensor, kv_offset: int) -> bool:
+    """False unless they come to a window, within packed documents or not."""
+    if not _add_window(ranges, [band for band in bands if not _is_grouping(band)]):
+        return False
+    if all(band.table is None and not band.chunk for band in bands):
+        return True
+    _, queries, keys = ranges.shape
+    if queries != keys or kv_offset or is_tracing(ranges.present) or q_offset:
+        return False
+    return _add_documents(ranges, bands)
+
+
+def _add_window(ranges: Ranges, bands: list[Band]) -> bool:
     """False if the query itself lies outside the bands, which a window cannot say."""
     behind = min((band.high for band in bands), default=math.inf)
     ahead = -max((band.low for band in bands), default=-math.inf)

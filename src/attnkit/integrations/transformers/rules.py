@@ -24,7 +24,9 @@ class Band(NamedTuple):
     table: Tensor | None = None
     """(B, S): each token's place. By default that is its index."""
     chunk: int | None = None
-    """If given, places are counted in chunks of this many, from the end of the left padding."""
+    """If given, places are counted in chunks of this many, from `origin`."""
+    origin: Tensor | None = None
+    """(B,): the place at which each row's chunks start. In transformers, that is the end of the left padding."""
 
 
 def bands_of(rule: Rule) -> tuple[Band, ...] | None:
@@ -148,8 +150,10 @@ class _Chunk(_Symbol):
     def __eq__(self, other: Any) -> Any:
         if self.size != other.size or self.of.origin is None or self.of.constant or other.of.constant:
             raise TypeError("these are not transformers' chunks")
+        if type(self.size) is not int or self.size < 1 or (self.of.query, self.of.key) not in ((1, 0), (0, 1)):
+            raise TypeError("these are no chunks of tokens")
         (band,) = (self.of == other.of).bands
-        return _Condition((band._replace(chunk=self.size),))
+        return _Condition((band._replace(chunk=self.size, origin=self.of.origin),))
 
 
 _BATCH, _QUERY, _KEY = _Symbol(), _Sum(1, 0), _Sum(0, 1)
