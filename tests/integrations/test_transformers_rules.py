@@ -30,7 +30,12 @@ RANGES = {
     "documents": lambda t, b, q, k: t["documents"][b, k] == t["documents"][b, q],
     "window in positions": within("positions", lambda q, k: (k <= q) & (k > q - 3)),
 }
-DENSE = {
+SPANS = {
+    "behind only": lambda t, b, q, k: (k <= q - 2) & (k > q - 6),
+    "chunks": lambda t, b, q, k: (q - t["origins"][b]) // 4 == (k - t["origins"][b]) // 4,
+    "window in chunks": lambda t, b, q, k: SPANS["chunks"](t, b, q, k) & (abs(q - k) < 2.5),
+}
+BITS = {
     "window in strided positions": within("strided", lambda q, k: (k <= q) & (k > q - 3)),
     "positions without documents": lambda t, b, q, k: t["positions"][b, k] <= t["positions"][b, q],
     "documents in pieces": lambda t, b, q, k: t["scattered"][b, q] == t["scattered"][b, k],
@@ -42,19 +47,23 @@ DENSE = {
     "blocks": lambda t, b, q, k: q // 4 == k // 4,
     "fraction": lambda t, b, q, k: k > q - 2.5,
     "by row": lambda t, b, q, k: k <= q + b,
+    "not pointwise": lambda t, b, q, k: t["documents"].index_select(0, b.reshape(1)).sum() // 2 + q >= k + 5,
 }
 
 
-@pytest.mark.parametrize("name", [*RANGES, *DENSE])
+@pytest.mark.parametrize("name", [*RANGES, *SPANS, *BITS])
 def test_a_rule_keeps_its_meaning(device, calls, name):
     tables = {table: torch.tensor([values] * 2, device=device) for table, values in TABLES.items()}
-    rule, index = (RANGES | DENSE)[name], torch.arange(LENGTH, device=device)
+    tables["origins"] = torch.tensor([0, 3], device=device)
+    rule, index = (RANGES | SPANS | BITS)[name], torch.arange(LENGTH, device=device)
     mask = transformers.AttentionMaskInterface()["attnkit"](
         2, LENGTH, LENGTH, mask_function=lambda b, h, q, k: rule(tables, b, q, k), device=device
     )
     q, k, v = torch.randn(3, 2, 2, LENGTH, 16, device=device)
     out, _ = transformers.AttentionInterface()["attnkit"](torch.nn.Module(), q, k, v, mask)
-    kept = rule(tables, index[:2, None, None, None], index[:, None], index)
-    scores = (q @ k.mT / 4).masked_fill(~kept, -torch.inf)
-    torch.testing.assert_close(out.transpose(1, 2), scores.softmax(-1) @ v, atol=1e-4, rtol=0)
-    assert (calls[0][0].mask is None) == (name in RANGES)
+    kept = torch.stack([rule(tables, b, index[:, None], index).expand(1, LENGTH, LENGTH) for b in index[:2]])
+    weights = (q @ k.mT / 4).masked_fill(~kept, -torch.inf).softmax(-1).nan_to_num()
+    torch.testing.assert_close(out.transpose(1, 2), weights @ v, atol=1e-4, rtol=0)
+    inputs = calls[0][0]
+    assert inputs.mask is None
+    assert (inputs.range_starts is not None, inputs.tile_bits is not None) == (name in SPANS, name in BITS)

@@ -80,9 +80,10 @@ def create_mask(
             return mask
         ranges, dense = Ranges(shape, {"mask": mask}, present), mask.detach
     ranges.may_be_packed = may_be_packed and ranges.edges is None and "q_offset" not in ranges.options
-    # The compiler wants a plain tensor. Inside a graph, unused elements are never computed; and a static cache's
+    # A plain tensor is the least work for the compiler, which never computes unused elements; and a static cache's
     # decoding step, which `generate` hands to a compiled model, has only one row.
-    if torch.compiler.is_compiling() or (q_length == 1 and not hints.get("allow_is_causal_skip", True)):
+    is_step = q_length == 1 and not hints.get("allow_is_causal_skip", True)
+    if is_step or (torch.compiler.is_compiling() and "sparsity" not in ranges.options):
         mask = dense()
         mask.attnkit_ranges = ranges
         return mask
@@ -104,42 +105,54 @@ class LazyMask(Tensor):
 
     attnkit_ranges: Ranges | None
     _make: Callable[[], Tensor]
+    _is_made: bool
 
     @classmethod
     def of(cls, ranges: Ranges, make: Callable[[], Tensor], dtype: torch.dtype, device: torch.device | str) -> Tensor:
         batch, queries, keys = ranges.shape
         blank = torch.full((), torch.nan, dtype=dtype, device=device)  # NaN shows if anything reads it by another way
-        mask = Tensor._make_subclass(cls, blank.expand(batch, 1, queries, keys))
-        mask.attnkit_ranges, mask._make = ranges, make
+        mask = blank.expand(batch, 1, queries, keys).as_subclass(cls)
+        mask.attnkit_ranges, mask._make, mask._is_made = ranges, make, False
         return mask
 
     def elements(self) -> Tensor:
-        if self.attnkit_ranges is not None:
-            warnings.warn(
-                "this model computes with its attention mask, so attnkit builds a dense one; "
-                "layers that have attention code of their own do not run attnkit",
-                stacklevel=1,
-            )
-            dense = self._make()
-            self.attnkit_ranges, self._make = None, lambda: dense  # the caller may write to it, and outdate the ranges
+        """The caller may write to them, and outdate the ranges."""
+        if not self._is_made:
+            dense, ranges = self._make(), self.attnkit_ranges
+            self.attnkit_ranges, self._make, self._is_made = None, lambda: dense, True
+            if not torch.compiler.is_compiling():
+                warnings.warn(
+                    "this model computes with its attention mask, so attnkit builds a dense one; "
+                    "layers that have attention code of their own do not run attnkit",
+                    stacklevel=1,
+                )
+            elif ranges is not None and ranges.may_be_packed:  # the layers have yet to part the documents
+                self.attnkit_ranges = Ranges(ranges.shape, {"mask": dense}, ranges.present, may_be_packed=True)
         return self._make()
+
+    def _plain(self) -> Tensor:
+        """For a part of a graph that can write to no input. Elements that it does not use are never computed."""
+        mask = self._make().view(self.shape)
+        mask.attnkit_ranges = self.attnkit_ranges  # type: ignore[attr-defined]
+        return mask
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
+        name = f"{getattr(func, '__name__', '')}"  # torch.compile needs the formatting
         if name in ("__get__", "__set__"):
-            name = func.__self__.__name__
+            name = f"{func.__self__.__name__}"
         with internals.as_plain_tensors():
             if name in _METADATA:
                 return func(*args, **kwargs)
             mask = args[0] if args else None
             # Checkpointing detaches a layer's inputs, and a model on several devices moves them.
-            if name in ("contiguous", "detach", "to") and isinstance(mask, cls) and mask.attnkit_ranges is not None:
+            if name in ("contiguous", "detach", "to") and isinstance(mask, cls) and not mask._is_made:
                 target = func(mask.new_empty(0, 0, 0, 0), *args[1:], **kwargs)
                 if target.dtype == mask.dtype and not kwargs.get("copy"):
                     return mask if target.device == mask.device else mask._moved(target.device)
-        args, kwargs = tree_map_only(cls, cls.elements, (args, kwargs))
+        # torch.compile hands over a call of `checkpoint` as it does any other function of a mask.
+        args, kwargs = tree_map_only(cls, cls._plain if "checkpoint" in name else cls.elements, (args, kwargs))
         return func(*args, **kwargs)
 
     def _moved(self, device: torch.device) -> Tensor:

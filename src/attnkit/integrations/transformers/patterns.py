@@ -11,14 +11,28 @@ from transformers.utils.import_utils import is_tracing
 from attnkit.integrations.transformers.graphs import lowered, sparsity_in_graph
 from attnkit.integrations.transformers.rules import Band, Rule
 from attnkit.integrations.transformers.strips import pattern_by_strips
+from attnkit.mods import Traced, trace_score_mod
 from attnkit.problem import SIDE, Sparsity
 from attnkit.sparse import Pattern
+
+
+def _trace_same_document() -> Traced:
+    q_documents, k_documents = torch.zeros(2, 1, 1, dtype=torch.int64, device="cpu")
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return torch.where(q_documents[b, i] == k_documents[b, j], score, -math.inf)
+
+    return trace_score_mod(score_mod, q_documents.device)
+
+
+_SAME_DOCUMENT = _trace_same_document()
+"""Traced once, since torch.compile cannot follow a trace inside a checkpointed layer."""
 
 
 def pattern_of(
     rule: Rule, shape: tuple[int, int, int], q_offset: int | Tensor, kv_offset: int, device: torch.device | str
 ) -> Sparsity | None:
-    """None in a graph, if the kernels cannot evaluate the rule."""
+    """None in a program that is being stored, and in a graph if the kernels cannot evaluate the rule."""
     batch, queries, keys = shape
 
     # transformers' rules count from the first token, and a pattern from the first query and the first key.
@@ -26,7 +40,7 @@ def pattern_of(
         return rule(b, h, i + q_offset, j + kv_offset)
 
     blank = torch.empty(0, device=device)
-    if torch.jit.is_tracing():  # its lengths are tensors
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # their lengths must stay free, and blocks bound them
         return None
     if is_tracing(blank) or blank.is_meta:
         return sparsity_in_graph(mask_mod, shape, blank.device)
@@ -73,11 +87,7 @@ def kept_apart(pattern: Sparsity | None, q_documents: Tensor, k_documents: Tenso
         return {"sparsity": _of_spans(starts, ends, keys)}
 
     if is_tracing(q_documents) or not isinstance(pattern, Pattern):  # a layer in a graph cannot hand on a new pattern
-
-        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return torch.where(q_documents[b, i] == k_documents[b, j], score, -math.inf)
-
-        return {"score_mod": score_mod}
+        return {"score_mod": _SAME_DOCUMENT._replace(tensors=(q_documents, k_documents))}
 
     held = pattern.bits
     assert held is not None

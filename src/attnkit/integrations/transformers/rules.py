@@ -135,11 +135,11 @@ class _Sum(_Symbol):
 class _Distance(_Symbol):
     of: _Sum
 
-    def __le__(self, most: int) -> _Condition:
+    def __le__(self, most: float) -> _Condition:
         return self.of.within(-most, most)
 
-    def __lt__(self, limit: int) -> _Condition:
-        return self <= limit - 1
+    def __lt__(self, limit: float) -> _Condition:
+        return self <= math.ceil(limit) - 1
 
 
 @dataclass(eq=False)
