@@ -99,12 +99,12 @@ def test_a_cache_moves_the_rule(models, tokens, device, calls, kind, static):
 @pytest.mark.parametrize("kind", ["gemma3", "paligemma"])
 def test_packed_documents_under_an_overlay(models, tokens, device, calls, kind, given):
     ours, eager = models(kind)
-    documents = [[5, 1, 11, 7], [14, 7, 3]]
+    documents = [[5, 1, 11, 7], [14, 8, 2]]
     tokens, types = tokens[:2], overlay(kind, device)["token_type_ids"][:2]
     lengths = documents[0] + documents[1]
     edges = torch.tensor([0, *lengths], device=device).cumsum(0)
     kept = torch.ones_like(tokens)
-    kept[1, -3:] = 0
+    kept[1, -2:] = 0
     inputs = {"position_ids": positions_of(documents, device)} | {
         "no cache": {"use_cache": False},
         "cache": {"use_cache": True},
@@ -114,8 +114,12 @@ def test_packed_documents_under_an_overlay(models, tokens, device, calls, kind, 
     }[given]
     parts = zip(*(x.view(1, -1).split(lengths, 1) for x in (tokens, types, inputs["position_ids"])), strict=True)
     apart = torch.cat([eager(x, token_type_ids=y, position_ids=z).logits[0] for x, y, z in parts])
+    renumbers = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+    if kind == "gemma3" and renumbers and given not in ("padding", "cu_seq_lens alone"):
+        # Such a release looks a window's images up by position in the document, so a packed row differs from its parts.
+        apart = eager(tokens, token_type_ids=types, **inputs).logits.flatten(0, 1)
     packed = ours(tokens, token_type_ids=types, **inputs).logits.flatten(0, 1)
-    assert_same(with_gradients(ours, packed[:-3]), with_gradients(eager, apart[:-3]))
+    assert_same(with_gradients(ours, packed[:-2]), with_gradients(eager, apart[:-2]))
     assert_patterns(calls)
 
 

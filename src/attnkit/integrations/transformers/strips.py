@@ -21,7 +21,8 @@ def pattern_by_strips(rule: Rule, shape: tuple[int, int, int], device: torch.dev
     batch, queries, keys = shape
     height = max(SCORES_AT_ONCE // (batch * keys * SIDE), 1) * SIDE
     slots: list[Tensor] = []
-    bits, done = [], 0
+    bits: list[Tensor] = []
+    done = 0
     for top in range(0, queries, height):
         rows = min(height, queries - top)
         kept = sdpa_mask(
