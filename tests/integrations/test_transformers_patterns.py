@@ -288,13 +288,13 @@ def test_a_graph_runs_rules_that_the_kernels_cannot(device, one_graph, kind):
 
 def test_an_exported_program_serves_every_length(device):
     class Model(torch.nn.Module):
-        def forward(self, x, images):
-            return attend(LAYER, x, x, x, mask_of("images", x, images))[0]
+        def forward(self, x, images, positions):
+            return attend(LAYER, x, x, x, mask_of("images", x, images), position_ids=positions)[0]
 
     length = torch.export.Dim("length", min=4, max=4096)
-    program = torch.export.export(Model(), sequence(40, device)[:2], dynamic_shapes=({2: length}, {1: length}))
-    x, images, _ = sequence(300, device)
-    assert_attends(program.module()(x, images), x, mask_of("images", x, images, EAGER))
+    program = torch.export.export(Model(), sequence(40, device), dynamic_shapes=({2: length}, {1: length}, {1: length}))
+    x, images, positions = sequence(300, device)
+    assert_attends(program.module()(x, images, positions), x, mask_of("images", x, images, EAGER), positions)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -14,7 +14,6 @@ from attnkit.integrations.transformers.packing import attend_packed, documents_o
 from attnkit.integrations.transformers.patterns import kept_apart
 from attnkit.integrations.transformers.ranges import Ranges
 from attnkit.integrations.transformers.weights import attend_with_weights
-from attnkit.problem import Sparsity
 
 
 def attend(
@@ -105,7 +104,7 @@ def attend(
         # Whatever is indexed by row needs whole rows.
         if plain and "mask" not in options and "bias" not in options and "sparsity" not in options:
             return attend_packed(q, k, v, edges, k_edges, options), None
-        part = functools.partial(_part, options.get("sparsity"), edges, k_edges, (batch, queries, keys))
+        part = functools.partial(_part, options, edges, k_edges, (batch, queries, keys))
         if ranges is not None and ranges.shape == (batch, queries, keys):
             options.update(ranges.parted.get([x for x in sources if x is not None], module, part))
         else:
@@ -127,9 +126,9 @@ def _attend_with_row_sinks(
     return out * share.transpose(1, 2), probabilities * share
 
 
-def _part(pattern: Sparsity | None, q_edges: Tensor, k_edges: Tensor, shape: tuple[int, int, int]) -> dict[str, Any]:
+def _part(options: dict[str, Any], q_edges: Tensor, k_edges: Tensor, shape: tuple[int, int, int]) -> dict[str, Any]:
     batch, queries, keys = shape
-    return kept_apart(pattern, documents_within(q_edges, batch, queries), documents_within(k_edges, batch, keys))
+    return kept_apart(options, documents_within(q_edges, batch, queries), documents_within(k_edges, batch, keys))
 
 
 def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, options: dict[str, Any]) -> Tensor | None:
@@ -137,13 +136,13 @@ def _read_positions(ranges: Ranges, position_ids: Tensor, module: nn.Module, opt
 
     A graph cannot count edges. There it parts the documents in `options`, if those have a pattern or a dense mask.
     """
-    (batch, queries, _), pattern = ranges.shape, options.get("sparsity")
-    by_row = pattern is not None or ("mask" in options and options["mask"].shape[2] == queries)
+    batch, queries, _ = ranges.shape
+    by_row = "sparsity" in options or ("mask" in options and options["mask"].shape[2] == queries)
     if families.is_cross_attention(module, by_row or "causal" in options):
         return None
     if by_row and is_tracing(position_ids):
         documents = documents_of(positions.breaks_in(position_ids, ranges.present, batch))
-        options.update(kept_apart(pattern, documents, documents))
+        options.update(kept_apart(options, documents, documents))
         return None
     return ranges.edges_read.get(
         [position_ids], module, lambda: positions.edges_in(position_ids, ranges.present, batch)

@@ -40,7 +40,7 @@ def pattern_of(
         return rule(b, h, i + q_offset, j + kv_offset)
 
     blank = torch.empty(0, device=device)
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # their lengths must stay free, and blocks bound them
+    if _is_stored():
         return None
     if is_tracing(blank) or blank.is_meta:
         return sparsity_in_graph(mask_mod, shape, blank.device)
@@ -76,8 +76,18 @@ def _of_spans(starts: Tensor, ends: Tensor, keys: int) -> Pattern:
     return Pattern.from_ranges(starts[:, None, :, None], ends[:, None, :, None], keys)
 
 
-def kept_apart(pattern: Sparsity | None, q_documents: Tensor, k_documents: Tensor) -> dict[str, Any]:
-    """The options that keep `pattern` within each document. The documents, (B, S), never fall along a row."""
+def _is_stored() -> bool:
+    """A stored program must serve every length, and a pattern's lists would tie it to a number of blocks."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+def kept_apart(options: dict[str, Any], q_documents: Tensor, k_documents: Tensor) -> dict[str, Any]:
+    """The changes to `options` that keep attention within each document. The documents, (B, S), never fall in a row."""
+    if _is_stored():
+        same = q_documents[:, None, :, None] == k_documents[:, None, None]
+        mask = options.get("mask", same)
+        return {"mask": mask & same if mask.dtype == torch.bool else torch.where(same, mask, -math.inf)}
+    pattern = options.get("sparsity")
     (batch, queries), keys = q_documents.shape, k_documents.shape[1]
     spans = pattern.ranges if isinstance(pattern, Pattern) else None
     if pattern is None or spans is not None:
