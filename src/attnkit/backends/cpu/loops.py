@@ -10,6 +10,9 @@ from attnkit.backends.cpu.scores import Scorer, Scores, by_group, times
 from attnkit.backends.cpu.tiling import Band, Block, Tile, Triangle, forward_walk, walk
 from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
+LARGEST = {torch.float32: 2.0**20, torch.float64: 2.0**49}
+"""Of an LSE. Beyond it, its rounding error passes 1/32, and would reach the merging of tiles and the backward."""
+
 
 def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) -> None:
     if outputs.row_max is not None:
@@ -27,6 +30,23 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
                 for x, result in zip(outputs, _attend(scorer, block, fuse), strict=True):
                     if x is not None and result is not None:
                         part.of_queries(x)[..., block.rows, :] = result
+    if outputs.lse_rest is None:
+        _void_coarse_rows(outputs, inputs.sinks)
+
+
+def _void_coarse_rows(outputs: Outputs[Tensor], sinks: Tensor | None) -> None:
+    """Makes NaN of the rows whose LSE is too large to normalise them. Their gradients and probabilities follow."""
+    out, lse, largest = outputs.out, outputs.lse, LARGEST[outputs.lse.dtype]
+    low, high = lse.aminmax()
+    if -largest <= low.item() and high.item() <= largest:
+        return
+    coarse = (lse.abs() > largest) & (lse != -torch.inf)
+    if not coarse.any():
+        return
+    if sinks is not None:  # A sink that has a row to itself may have any size.
+        coarse &= (lse != sinks) | out.any(-1, keepdim=True)
+    out.masked_fill_(coarse, torch.nan)
+    lse.masked_fill_(coarse, torch.nan)
 
 
 def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
