@@ -173,7 +173,7 @@ def test_the_patch_serves_compiled_calls_and_follows_their_masks():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_patch_hands_back_what_cannot_be_lowered(compiled, monkeypatch):
     monkeypatch.setattr(_hand_back, "handed_back", collections.Counter())
-    x = qkv(20, 30, heads=1, device="cpu", dtype=torch.float32) | {"score_mod": lambda s, b, h, i, j: torch.atan(s)}
+    x = qkv(20, 30, heads=1, device="cpu", dtype=torch.float32) | {"score_mod": lambda s, b, h, i, j: torch.asinh(s)}
     want = theirs.flex_attention(**x)
     with patch():
         function = theirs.flex_attention

@@ -74,6 +74,13 @@ FUNCTIONS = {
         )
         + TABLE.T[i, 2] * SMALL[j] / 99
     ),
+    "arcs and stops": lambda s, b, h, i, j: (
+        (3 * s).atan() + torch.arctan(i - j) + F.hardtanh(s) + F.hardtanh(s, 0.0, 0.5) + s * s.detach()
+    ),
+    "narrow casts": lambda s, b, h, i, j: (
+        (s + (i * 37 + j + 250).bfloat16().float() % 16 + (i * 3 - j * 999).half().float() % 16)
+        + (IDS[i].int() % 7 + ((i - j).int() > 2) + h.int() + (h + 257).bfloat16().float() % 4)
+    ),
     "no score": lambda s, b, h, i, j: SLOPES[h] + b,
 }
 

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from support.compare import assert_same, differentiate
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnkit
 from attnkit import reference
@@ -98,3 +99,21 @@ def test_a_cuda_graph_reads_the_table_anew_and_nothing_waits():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_alike(got, want)
+
+
+def test_torch_compile_stops_compiling_for_new_floats():
+    q, k, v, table = inputs().values()
+    counter = CompileCounterWithBackend("inductor" if DEVICE == "cuda" else "aot_eager")
+
+    def attend(cap, slope, q):
+        def function(s, b, h, i, j):
+            return cap * torch.tanh(s / cap) + table[h, j % 32] * 0.5 - (slope / 2) * (i - j).abs()
+
+        return attnkit.attention(q, k, v, score_mod=function, return_lse=True)
+
+    compiled, counts = torch.compile(attend, fullgraph=True, backend=counter), []
+    for step in range(12):
+        numbers = (2.5 + step, 0.1 - step / 50)
+        assert_alike(*(differentiate(functools.partial(f, *numbers), {"q": q}, q) for f in (compiled, attend)))
+        counts.append(counter.frame_count)
+    assert counts[-1] == counts[1]

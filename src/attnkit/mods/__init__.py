@@ -5,6 +5,7 @@
     lowering.py  PyTorch's functions, in our operations       derive.py    the derivatives
     evaluate.py  runs a graph in PyTorch                      emit.py      writes a graph as a Triton function
     words.py     captured numbers, as kernels take them       device.py    what that function calls
+    callers.py   code that would tell a symbol from a tensor
 
 For a mask rule (a score function has `trace_score_mod`, and is the same otherwise):
 

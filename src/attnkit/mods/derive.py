@@ -67,7 +67,7 @@ def is_tame(text: str) -> bool:
     for at, (op, _, operands, value) in enumerate(nodes):
         if op in ("div", "floor_divide") and nodes[at].kind == "f" and varies[operands[1]]:
             return False
-        if op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "pow", "load"):
+        if op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "pow", "load", "float16"):
             if varies[at] and nodes[at].kind == "f":
                 return False
         if (op == "const" and value == -math.inf) or (op in ("where", "add") and infinite & {*operands}):
@@ -93,12 +93,14 @@ class _Arithmetic(Graph):
 def _shares(graph: _Arithmetic, y: int, dy: int) -> Iterator[tuple[int, int]]:
     """What a node hands on to its operands, of the result's derivative by it."""
     node, op, const, only = graph.nodes[y], graph.op, graph.const, graph.only
-    if node.op in ("score", "load", "floor", "ceil", "round", "floor_divide"):
+    if node.op in ("score", "load", "floor", "ceil", "round", "floor_divide", "detach"):
         return
     a, b = node.operands[0], node.operands[-1]
     match node.op:
         case "add":
             yield from ((a, dy), (b, dy))
+        case "float16" | "bfloat16":
+            yield a, dy
         case "sub":
             yield from ((a, dy), (b, op("neg", dy)))
         case "mul":
@@ -137,6 +139,7 @@ def _slope(graph: _Arithmetic, name: str, x: int, y: int) -> int:
         "rsqrt": lambda: op("mul", op("mul", y, y), op("mul", y, const(-0.5))),
         "sin": lambda: op("cos", x),
         "cos": lambda: op("neg", op("sin", x)),
+        "atan": lambda: op("div", const(1), op("add", const(1), op("mul", x, x))),
         "tanh": lambda: op("sub", const(1), op("mul", y, y)),
         "sigmoid": lambda: op("mul", y, op("sub", const(1), y)),
         "erf": lambda: op("mul", op("exp", op("neg", op("mul", x, x))), const(2 / math.sqrt(math.pi))),

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 LOG2E = tl.constexpr(math.log2(math.e))
+QUARTER_PI = tl.constexpr(math.pi / 4)
 
 
 @triton.jit
@@ -111,6 +112,30 @@ def round(x: tl.tensor) -> tl.tensor:
     below = tl.floor(x)
     is_odd = tl.floor(below * 0.5) * 2 != below
     return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
+@triton.jit
+def bfloat16(x: tl.tensor) -> tl.tensor:
+    """The nearest one, or the even one of two. The interpreter's own cast does not round so."""
+    bits = x.to(tl.int32, bitcast=True)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def atan(x: tl.tensor) -> tl.tensor:
+    """The series, about the nearest of 0, 1 and infinity."""
+    size = tl.abs(x)
+    is_far, is_near = size > 2.4142, size < 0.4142
+    t = tl.where(is_far, -1.0, tl.where(is_near, size, size - 1)) / tl.where(
+        is_far, size, tl.where(is_near, 1.0, size + 1)
+    )
+    u = t * t
+    series = t + t * u * (
+        -1 / 3 + u * (1 / 5 + u * (-1 / 7 + u * (1 / 9 + u * (-1 / 11 + u * (1 / 13 - u * (1 / 15))))))
+    )
+    y = tl.where(is_near, series, series + tl.where(is_far, 2.0, 1.0) * QUARTER_PI)
+    return tl.where(x < 0, -y, y)
 
 
 @triton.jit

@@ -169,6 +169,7 @@ class _Writer:
             "sub": (a - d, b - c),
             "mul": (min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)),
             "neg": (-b, -a),
+            "int32": (a, b) if size < 2**31 else RANGES[torch.int32],
             "abs": (0, size),
             "floor_divide": (min(a, 0), max(b, 0)) if c >= 0 else (-max(-a, b), max(-a, b)),
             "remainder": (min(c, 0), max(d, 0)),
@@ -207,6 +208,8 @@ class _Writer:
             self.lines.append(f"base{at}, step{at} = {base} {INFIX[op]} {other_base}, {step} {INFIX[op]} {other_step}")
         elif op == "neg":
             self.lines.append(f"base{at}, step{at} = -{base}, -{step}")
+        elif op == "int32":
+            self.lines.append(f"base{at}, step{at} = {base}, {step}")
         else:
             return None
         self.splits[at] = (f"base{at}", f"step{at}")
@@ -258,6 +261,10 @@ class _Writer:
             return f"tl.where({a} {INFIX[op]} {b}, True, False)"
         if op in INFIX:
             return f"{a} {INFIX[op]} {b}"
+        if op in ("detach", "int32"):  # `_expression` narrows the second.
+            return a
+        if op == "float16":
+            return f"{a}.to(tl.float16).to(tl.float32)"
         if op in ("neg", "bitwise_not"):
             return f"{'-' if op == 'neg' else '~'}{a}"
         if op in ("minimum", "maximum", "clamp_min", "clamp_max"):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.mods.graph import Node, Traced, needed, parse
+from attnkit.mods.graph import NARROWINGS, Node, Traced, needed, parse
 
 
 def evaluate(traced: Traced, *inputs: Tensor) -> Tensor:
@@ -36,6 +36,8 @@ def values_of(
             values[at] = values[at].to(dtypes[kind])
         elif op == "cast":
             values[at] = x[0].to(dtypes[kind])
+        elif op in NARROWINGS:
+            values[at] = x[0].to(getattr(torch, op)).to(dtypes[kind])
         elif op in ("floor_divide", "remainder") and kind == "i":  # At a hidden position the divisor may be 0.
             values[at] = getattr(torch, op)(x[0], x[1].masked_fill(x[1] == 0, 1))
         else:

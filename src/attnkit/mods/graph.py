@@ -28,7 +28,9 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("int", "long", "divisor"), (">i",)),
     "cast": ("b>i", "b>f", "i>f", "f>i"),
     **dict.fromkeys("exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh sigmoid erf".split(), ("f>f",)),
-    **dict.fromkeys(("floor", "ceil", "round"), ("f>f",)),
+    **dict.fromkeys(("floor", "ceil", "round", "atan", "detach"), ("f>f",)),
+    # To that dtype and back.
+    **{"float16": ("f>f",), "bfloat16": ("f>f",), "int32": ("i>i",)},
     **dict.fromkeys(("neg", "abs"), ("i>i", "f>f")),
     **dict.fromkeys("add sub mul pow floor_divide minimum maximum clamp_min clamp_max".split(), ("ii>i", "ff>f")),
     "div": ("ff>f",),
@@ -40,6 +42,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
 }
 """The kinds of each operation's operands and result. It means what PyTorch's of that name does. "load" is the only
 other one: it takes an index for each axis of a captured tensor."""
+NARROWINGS = ("float16", "bfloat16", "int32")
 INPUTS = ("score", "batch", "head", "query", "key")
 NUMBERS = ("float", "int", "long", "divisor")
 

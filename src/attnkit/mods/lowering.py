@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.mods.graph import LIMIT, SIGNATURES
+from attnkit.mods.graph import LIMIT, NARROWINGS, SIGNATURES
 from attnkit.mods.symbols import KINDS, RULES, Indexed, Recording, Symbol, Unsupported, call, kind_of
 
 Rule = Callable[..., Any]
@@ -33,6 +33,46 @@ def _const(r: Recording, value: Any) -> Any:
     return r.node("const", kind_of(value), (), value)
 
 
+def _copy(r: Recording, x: Any, *, memory_format: Any = None) -> Any:
+    x = _own(r, x)
+    copy = r.node("detach", "f", (x.at,)) if x.kind == "f" and not torch.is_grad_enabled() else Symbol(r, x.at, x.kind)
+    copy.is_narrow = x.is_narrow
+    return copy
+
+
+def _sharing(view: Symbol, x: Symbol) -> Symbol:
+    view.storage, view.writes = x.storage, x.writes
+    return view
+
+
+def _detach(r: Recording, x: Any) -> Any:
+    return _sharing(r.apply("detach", x), x) if x.kind == "f" else x
+
+
+def _view(r: Recording, x: Any, *sizes: Any) -> Any:
+    """An element broadcasts alike with any number of axes."""
+    for size in sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes:
+        if not _is_number(size) or size not in (1, -1):
+            raise Unsupported("a view of several elements")
+    return _sharing(_copy(r, x), x)
+
+
+def _in_place(rule: Rule) -> Rule:
+    def written(r: Recording, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = _copy(r, rule(r, x, *arguments, **keywords))
+        x.storage.writes += 1
+        return result
+
+    return written
+
+
+def _activation(rule: Rule) -> Rule:
+    def activation(r: Recording, *arguments: Any, inplace: bool = False, **keywords: Any) -> Any:
+        return (_in_place(rule) if inplace else rule)(r, *arguments, **keywords)
+
+    return activation
+
+
 def _unary(op: str) -> Rule:
     return lambda r, x: r.apply(op, x)
 
@@ -54,7 +94,7 @@ def _swapped(rule: Rule) -> Rule:
 
 
 def _rounding(op: str) -> Rule:
-    return lambda r, x: r.apply(op, x) if x.kind == "f" else x
+    return lambda r, x: r.apply(op, x) if x.kind == "f" else _copy(r, x)
 
 
 def _divisor(r: Recording, x: Any, y: Any) -> Any:
@@ -101,7 +141,7 @@ def _pow(r: Recording, x: Any, exponent: Any) -> Any:
         for power in (1, 2, 3, 4):
             if abs(exponent) == power:
                 product = x if power == 1 else x * x if power == 2 else x * x * x if power == 3 else (x * x) * (x * x)
-                return product if exponent > 0 else product.reciprocal()
+                return _copy(r, product) if exponent > 0 else product.reciprocal()
     return r.apply("pow", x, exponent)
 
 
@@ -124,18 +164,31 @@ def _where(r: Recording, condition: Any, input: Any, other: Any) -> Any:
 
 
 def _to(r: Recording, x: Any, *targets: Any, **keywords: Any) -> Any:
-    """A float keeps its precision, and an integer its 64 bits."""
-    for target in (*targets, keywords.get("dtype")):
-        dtype = target.dtype if isinstance(target, (Symbol, Tensor)) else target
-        if isinstance(dtype, torch.dtype):
-            if dtype.is_complex or (dtype.itemsize < (2 if dtype.is_floating_point else 4) and dtype != torch.bool):
-                raise Unsupported(f"a cast to {dtype}")
-            return r.symbol(x, kind_of(dtype))
+    for target in (*targets, keywords.get("dtype"), keywords.get("other"), keywords.get("tensor")):
+        if isinstance(target, (Symbol, Tensor)):
+            return converted(r, x, target.dtype)
+        if target is not None and not isinstance(target, (torch.device, str, int)):
+            return converted(r, x, target)
     return x
 
 
-def _cast(kind: str) -> Rule:
-    return lambda r, x: r.symbol(x, kind)
+def converted(r: Recording, x: Any, dtype: Any) -> Any:
+    """It is rounded or wrapped to fit, and is then an element of its kind like any other."""
+    if dtype not in (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise Unsupported(f"a cast to {dtype}")
+    x = r.symbol(x, kind_of(dtype))
+    for op in NARROWINGS:
+        if dtype == getattr(torch, op):
+            return r.node(op, x.kind, (x.at,))
+    return Symbol(r, x.at, x.kind) if x.is_narrow else x
+
+
+def _cast(dtype: torch.dtype) -> Rule:
+    return lambda r, x: converted(r, x, dtype)
+
+
+def _as_tensor(r: Recording, data: Any, dtype: Any = None, device: Any = None) -> Any:
+    return _own(r, data) if dtype is None else converted(r, data, dtype)
 
 
 def _filled(value: int) -> Rule:
@@ -149,7 +202,11 @@ def _filled(value: int) -> Rule:
 
 
 def _full_like(r: Recording, x: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
-    return r.symbol(fill_value, kind_of(x if dtype is None else dtype))
+    return converted(r, fill_value, x.dtype if dtype is None else dtype)
+
+
+def _new_full(r: Recording, x: Any, size: Any, fill_value: Any, **keywords: Any) -> Any:
+    return _full_like(r, _filled(0)(r, x, size), fill_value, **keywords)
 
 
 def _getitem(r: Recording, tensor: Tensor, index: Any) -> Any:
@@ -178,15 +235,22 @@ def _gelu(r: Recording, x: Any, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + inner)
 
 
+def _hardtanh(r: Recording, x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
+    """Unlike `clamp`, it has no slope at its bounds."""
+    low, high = r.symbol(min_val, x.kind), r.symbol(max_val, x.kind)
+    return _where(r, x <= low, low, _where(r, x >= high, high, x))
+
+
 def _same(r: Recording, x: Any) -> Any:
     return x
 
 
-RULES.update({op: _unary(op) for op, kinds in SIGNATURES.items() if kinds[0].index(">") == 1 and op != "cast"})
+UNARY = [op for op, kinds in SIGNATURES.items() if kinds[0].index(">") == 1 and op not in ("cast", *NARROWINGS)]
+RULES.update({op: _unary(op) for op in UNARY})
 RULES.update({op: _binary(op) for op, kinds in SIGNATURES.items() if kinds[0].index(">") == 2})
 RULES.update({op: _rounding(op) for op in ("floor", "ceil", "round")})
 RULES.update({f"logical_{op}": _logical(f"bitwise_{op}") for op in ("and", "or", "xor")})
-RULES.update({name: _cast("f") for name in ("float", "double", "half", "bfloat16")})
+RULES.update({name: _cast(getattr(torch, name)) for name in "float double half bfloat16 int long bool".split()})
 RULES.update(
     add=_scaled(_binary("add", "bitwise_or")),
     sub=_scaled(_binary("sub")),
@@ -210,6 +274,7 @@ RULES.update(
     clamp_min=lambda r, x, min: _clamp(r, x, min),
     clamp_max=lambda r, x, max: _clamp(r, x, None, max),
     where=_where,
+    where_self=lambda r, x, condition, other: _where(r, condition, x, other),
     masked_fill=lambda r, x, mask, value: _where(r, mask, r.symbol(value, kind_of(x)), x),
     lerp=lambda r, x, end, weight: x + weight * (end - x),
     sign=_sign,
@@ -222,26 +287,29 @@ RULES.update(
     isnan=lambda r, x: x != x,
     isinf=lambda r, x: abs(x) == math.inf,
     isfinite=lambda r, x: abs(x) < math.inf,
-    relu=lambda r, x, inplace=False: _where(r, x <= _const(r, 0), _const(r, 0), x),
-    leaky_relu=lambda r, x, negative_slope=0.01, inplace=False: _where(r, x > _const(r, 0), x, x * negative_slope),
-    silu=lambda r, x, inplace=False: x * x.sigmoid(),
+    relu=_activation(lambda r, x: _where(r, x <= _const(r, 0), _const(r, 0), x)),
+    leaky_relu=_activation(lambda r, x, negative_slope=0.01: _where(r, x > _const(r, 0), x, x * negative_slope)),
+    silu=_activation(lambda r, x: x * x.sigmoid()),
+    hardtanh=_activation(_hardtanh),
     log_sigmoid=lambda r, x: -_softplus(r, -x),
     softplus=_softplus,
     gelu=_gelu,
     to=_to,
-    type=_to,
+    type=lambda r, x, dtype: converted(r, x, dtype),
     type_as=_to,
-    int=_cast("i"),
-    long=_cast("i"),
-    bool=_cast("b"),
+    as_tensor=_as_tensor,
     zeros_like=_filled(0),
     ones_like=_filled(1),
     new_zeros=_filled(0),
     new_ones=_filled(1),
     full_like=_full_like,
-    new_tensor=_full_like,
-    new_full=lambda r, x, size, fill_value, **keywords: _filled(1)(r, x, size, **keywords) * fill_value,
-    clone=_same,
+    new_tensor=lambda r, x, data, **keywords: _detach(r, _copy(r, _full_like(r, x, data, **keywords))),
+    new_full=_new_full,
+    clone=_copy,
+    detach=_detach,
+    view=_view,
+    reshape=_view,
+    squeeze=lambda r, x, dim=None: _view(r, x),
     contiguous=_same,
     positive=_same,
     embedding=_embedding,
@@ -251,7 +319,7 @@ RULES.update(
 SYNONYMS = {
     **{"absolute": "abs", "negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div", "clip": "clamp"},
     **{"true_divide": "div", "expit": "sigmoid", "less": "lt", "less_equal": "le", "greater": "gt"},
-    **{"greater_equal": "ge", "not_equal": "ne"},
+    **{"greater_equal": "ge", "not_equal": "ne", "arctan": "atan"},
 }
 RULES.update({name: RULES[other] for name, other in SYNONYMS.items()})
 
@@ -276,6 +344,10 @@ def _method(name: str) -> Rule:
     return method
 
 
+def _augmented(rule: Rule) -> Rule:
+    return lambda x, other: _in_place(rule)(x.recording, x, other)
+
+
 def _not_an_element(self: Indexed, *_: Any) -> Any:
     raise Unsupported(f"a captured tensor of shape {tuple(self.tensor.shape)} that is not indexed down to an element")
 
@@ -284,4 +356,6 @@ for _name in RULES.keys() - {"__getitem__"}:
     setattr(Symbol, _name, _method(_name))
     if _name.startswith("__"):
         setattr(Indexed, _name, _not_an_element)
-Symbol.where = lambda x, condition, other: call("where", (condition, x, other), {})  # type: ignore[attr-defined]
+Symbol.where = _method("where_self")  # type: ignore[attr-defined]
+for _name, _other in ARITHMETIC.items():
+    setattr(Symbol, f"__i{_name}__", _augmented(RULES[_other]))

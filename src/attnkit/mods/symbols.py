@@ -5,13 +5,15 @@ it a trace is made while the program is compiled, and is guarded as the program 
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from attnkit.mods.graph import LIMIT, SIGNATURES, Graph
+from attnkit.mods import callers
+from attnkit.mods.graph import LIMIT, NUMBERS, SIGNATURES, Graph
 
 KINDS = "bif"
 """In the order of promotion."""
@@ -20,6 +22,13 @@ LOADABLE = (
     *(torch.bool, torch.uint8, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
+
+NARROW = (torch.uint8, torch.int8, torch.int16)
+WRAPPING = ("add", "sub", "mul", "neg", "abs", "pow", "bitwise_not", "bitwise_left_shift")
+"""In PyTorch these overflow in a narrow integer, and here they would not."""
+
+BRANCH = "a branch on a score or an index (if, and, or, not, min, max); use torch.where, &, | and ~"
+AS_NUMBER = "a score or an index as a Python number (float, int, math, a list's index); use torch's own"
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By the name of a function or method of PyTorch's. lowering.py fills it."""
@@ -56,7 +65,10 @@ class Recording:
         self.numbers: list[Any] = []
 
     def node(self, op: str, kind: str, operands: tuple[int, ...] = (), value: Any = None) -> "Symbol":
-        return Symbol(self, self.graph.add(op, kind, operands, value), kind)
+        at = self.graph.add(op, kind, operands, value)
+        if kind == "f" and op not in ("const", "float", "detach") and not torch.is_grad_enabled():
+            at = self.graph.add("detach", kind, (at,))
+        return Symbol(self, at, kind)
 
     def number(self, op: str, value: Any) -> "Symbol":
         """Each use has a place of its own, so that the text does not depend on which numbers happen to be equal."""
@@ -65,11 +77,13 @@ class Recording:
 
     def symbol(self, x: Any, kind: str) -> "Symbol":
         """A symbol, a tensor of one element or a number, as a symbol of this kind."""
-        if isinstance(x, Tensor):
+        if not isinstance(x, Symbol) and isinstance(x, Tensor):
             if x.numel() != 1:
                 raise Unsupported(f"a captured tensor of shape {tuple(x.shape)} that is not indexed down to an element")
             x = self.load(x, [self.node("const", "i", (), 0)] * x.ndim)
         if isinstance(x, Symbol):
+            if x.writes != x.storage.writes:
+                raise Unsupported("a value that was changed in place under another name; write x = x + y for x += y")
             if x.kind == kind:
                 return x
             return (
@@ -91,9 +105,19 @@ class Recording:
         kinds = [kind_of(x) for x in operands]
         for signature in SIGNATURES[op]:
             if all([KINDS.index(own) <= KINDS.index(signature[at]) for at, own in enumerate(kinds)]):  # noqa: C419
-                places = [self.symbol(x, signature[at]).at for at, x in enumerate(operands)]
-                return self.node(op, signature[-1], tuple(places))
+                symbols = [self.symbol(x, signature[at]) for at, x in enumerate(operands)]
+                result = self.node(op, signature[-1], tuple([x.at for x in symbols]))
+                if result.kind == "i" and self._are_narrow([x for at, x in enumerate(symbols) if kinds[at] == "i"]):
+                    if op in WRAPPING:
+                        raise Unsupported(f"{op} of integers of 8 or 16 bits, which may overflow; call long() first")
+                    result.is_narrow = True
+                return result
         raise Unsupported(f"{op} of {' and '.join([str(DTYPES[kind]) for kind in kinds])}")
+
+    def _are_narrow(self, integers: list["Symbol"]) -> bool:
+        """A number takes the dtype of the tensor beside it."""
+        own = [x.is_narrow for x in integers if self.graph.nodes[x.at].op not in ("const", *NUMBERS)]
+        return len(own) > 0 and all(own)
 
     def load(self, tensor: Tensor, indices: list[Any]) -> Any:
         """With too few indices, what takes the rest."""
@@ -103,7 +127,8 @@ class Recording:
             if x is None or x is Ellipsis or isinstance(x, slice) or kind_of(x) != "i":
                 raise Unsupported("an index that is not an integer, such as a slice, a float or a bool")
         if len(indices) < tensor.ndim:
-            return Indexed(self, tensor, indices)
+            return Indexed(self, tensor if torch.is_grad_enabled() else tensor.detach(), indices)
+        is_narrow = tensor.dtype in NARROW
         if tensor.dtype in (torch.int8, torch.int16):
             tensor = tensor.int()
         if tensor.dtype not in LOADABLE:
@@ -112,7 +137,9 @@ class Recording:
         if not places:
             places = [len(self.tensors)]
             self.tensors.append(tensor)
-        return self.node("load", kind_of(tensor), tuple([self.symbol(x, "i").at for x in indices]), places[0])
+        element = self.node("load", kind_of(tensor), tuple([self.symbol(x, "i").at for x in indices]), places[0])
+        element.is_narrow = is_narrow
+        return element
 
 
 def recording_of(values: Any) -> Recording | None:
@@ -136,11 +163,37 @@ def call(name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """`torch.special.expit` is called special_expit, and `torch.ops.aten.add.Tensor` add.Tensor."""
-    return f"{function.__name__}".replace("special_", "").split(".")[0]  # torch.compile needs the formatting.
+    """Its key in `RULES` if it is PyTorch's own, and otherwise its full name.
+
+    `torch.special.expit` is called special_expit, and `torch.ops.aten.add.Tensor` add.Tensor.
+    """
+    if function is Tensor.where:
+        return "where_self"
+    name, module = f"{function.__name__}", f"{getattr(function, '__module__', None)}"  # torch.compile needs the format.
+    if module.startswith("torch._ops.") and module != "torch._ops.aten":
+        return f"torch.ops.{module[len('torch._ops.') :]}.{name}"
+    if module.split(".")[0] not in ("torch", "_operator", "None"):
+        return f"{module}.{name}"
+    return name.replace("special_", "").split(".")[0]
 
 
-class Symbol:
+class _StandIn:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this before it says no."""
+        if objection := callers.objection_to(sys._getframe(1)):
+            raise Unsupported(objection)
+        return type(self)
+
+
+class Storage:
+    """Shared by the symbols whose tensors would share memory. A write leaves the earlier ones out of date."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+
+
+class Symbol(_StandIn):
     """One element: a score, an index, or something worked out from them."""
 
     shape, ndim = torch.Size(), 0
@@ -148,6 +201,7 @@ class Symbol:
 
     def __init__(self, recording: Recording, at: int, kind: str) -> None:
         self.recording, self.at, self.kind = recording, at, kind
+        self.storage, self.writes, self.is_narrow = Storage(), 0, False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -168,15 +222,15 @@ class Symbol:
         raise Unsupported(f"the operation {name}")
 
     def __bool__(self) -> NoReturn:
-        raise Unsupported("a branch on a score or an index (if, and, or, not, min, max); use torch.where, &, | and ~")
+        raise Unsupported(BRANCH)
 
     def __float__(self) -> NoReturn:
-        raise Unsupported("a score or an index as a Python number (float, int, math, a list's index); use torch's own")
+        raise Unsupported(AS_NUMBER)
 
     __int__ = __index__ = __float__
 
 
-class Indexed:
+class Indexed(_StandIn):
     """A captured tensor with its first indices, as in `table[h][i]`."""
 
     def __init__(self, recording: Recording, tensor: Tensor, indices: list[Any]) -> None:

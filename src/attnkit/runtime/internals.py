@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_
 
 outside_dynamo = torch._disable_dynamo
 """`torch.compiler.disable`, without importing the compiler until the function is first called."""
+
+
+def while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def followed_code() -> list[CodeType]:
+    """For a function marked `while_compiling`: the code of each call that torch.compile has followed so far."""
+    return torch._guards.TracingContext.get().traced_code
 
 
 def environment_flag(name: str) -> Callable[[], bool]:
