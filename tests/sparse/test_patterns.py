@@ -216,3 +216,16 @@ def test_built_in_a_cuda_graph():
     mask.copy_(random_mask(backend, (1, 1), 300, 400))
     graph.replay()
     assert_stands_for(pattern, mask)
+
+
+@pytest.mark.parametrize(
+    ("rule", "named"),
+    [
+        (lambda b, h, i, j: i > j if i > 3 else i < j, "a branch"),
+        (lambda b, h, i, j: int(i) > j, "a Python number"),
+        (lambda b, h, i, j: torch.rand(()) < i, "random"),
+    ],
+)
+def test_a_rule_that_cannot_be_evaluated_is_named_with_its_line(backend, rule, named):
+    with pytest.raises(NotImplementedError, match=rf"(?s)mask_mod .*{named}.*line {rule.__code__.co_firstlineno}: "):
+        Pattern.from_function(rule, 9, 9, device=backend.device)

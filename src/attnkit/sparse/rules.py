@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnkit.mods import Traced, trace_mask_mod
+from attnkit.mods import Traced, callers, trace_mask_mod
 from attnkit.mods.graph import LIMIT
+from attnkit.mods.symbols import AS_NUMBER, BRANCH, Unsupported
 from attnkit.ops.checks import INDICES
 from attnkit.ops.define import PLAIN
 from attnkit.ops.patterns.operators import evaluate_rule, has_kernels, pack_blocks
@@ -157,7 +158,14 @@ def _kept(rule: Rule, blocks: Tensor) -> Tensor:
     block = torch.vmap(torch.vmap(one, (None, None, None, 0)), (None, None, 0, None))
     is_export = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
     with torch.no_grad(), _Gathering() if is_export else contextlib.nullcontext():
-        return torch.vmap(block)(planes // heads, planes % heads, i, j)
+        try:
+            return torch.vmap(block)(planes // heads, planes % heads, i, j)
+        except RuntimeError as error:
+            if not str(error).startswith("vmap:"):
+                raise
+            said = str(error).split(". ")[0]
+            what = BRANCH if "control flow" in said else AS_NUMBER if ".item()" in said else f"what fails in {said}"
+            raise Unsupported(f"mask_mod cannot be evaluated: it uses {what}{callers.users_line(error)}") from error
 
 
 class _Gathering(TorchFunctionMode):
