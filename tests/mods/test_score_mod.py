@@ -8,10 +8,13 @@ import random
 import pytest
 import torch
 from support.compare import assert_forward_accurate, assert_near, assert_same, assert_within, differentiate, random_dout
-from support.score_mods import check_mod, random_function
+from support.score_mods import check_mod, random_function, random_rule
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 import attnkit
 from attnkit import reference
+from attnkit.compat.flex_attention import _block_masks
+from attnkit.mods import trace_mask_mod
 from attnkit.runtime import plan_cache
 from attnkit.sparse import Pattern
 
@@ -131,6 +134,27 @@ def test_random_functions(backend):
         captured = {name: x for name, x in captures(backend, 2, longest).items() if f"{name}[" in source}
         options = {"causal": rng.random() < 0.5, "deterministic": rng.random() < 0.3}
         check_mod(*backend.qkv(shape), function, captured, label=source, **options)
+
+
+def test_random_rules_beside_random_functions(backend):
+    """A rule goes in as a pattern's bits, or is evaluated by the attention kernels as a compiled `BlockMask`'s is."""
+    default = 12 if backend.name == "cpu" else 2
+    for seed in range(int(os.environ.get("ATTNKIT_RANDOM_FUNCTIONS", default))):
+        rng = random.Random(f"rules {backend.name} {seed}")
+        torch.manual_seed(seed)
+        longest = 150 if backend.interpreted else 400
+        batch, queries, keys = 1 if backend.interpreted else 2, rng.randint(1, longest), rng.randint(129, longest)
+        ids = backend.randint(0, 3, longest, torch.int64).sort().values
+        (rule_source, rule), (source, function) = random_rule(rng, ids), random_function(rng, ids)
+        (q, k, v), device = backend.qkv((batch, queries, keys, 2, 1)), backend.device
+        if seed % 2:
+            blocks = create_block_mask(rule, batch, 2, queries, keys, device)
+            sparsity = _block_masks._with_rule(blocks, trace_mask_mod(rule, q.device), q.transpose(1, 2), keys)
+        else:
+            sparsity = Pattern.from_function(rule, queries, keys, batch=batch, heads=2, device=device)
+        captured = {name: x for name, x in captures(backend, 2, longest).items() if f"{name}[" in source}
+        dense = create_mask(rule, batch, 2, queries, keys, device)
+        check_mod(q, k, v, function, captured, label=f"{rule_source}; {source}", mask=dense, stand_in=sparsity)
 
 
 def test_new_values_and_shapes_are_not_planned_again(backend, monkeypatch):

@@ -8,8 +8,11 @@ import attnkit
 from support.compare import assert_accurate, describe, differentiate, oracle_for, random_dout, to_rows
 
 
-def check_mod(q, k, v, function, captured, *, label="", **options):
-    """`function(score, b, h, i, j, **captured)`. Returns the results, with the gradients of what is captured."""
+def check_mod(q, k, v, function, captured, *, label="", stand_in=None, **options):
+    """`function(score, b, h, i, j, **captured)`. Returns the results, with the gradients of what is captured.
+
+    `stand_in` is a pattern that attnkit gets in place of the reference's `mask`.
+    """
     __tracebackhide__ = True
     layout = options.get("layout", "bshd")
     if options.get("dropout_p"):
@@ -17,6 +20,8 @@ def check_mod(q, k, v, function, captured, *, label="", **options):
     inputs = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in ("bias", "sinks") if name in options}
     dout, dlse = random_dout(q, v), to_rows(torch.randn(q.shape[:-1], device=q.device), layout).contiguous()
     reference = oracle_for(q, k, options)
+    if stand_in is not None:
+        options = options | {"mask": None, "sparsity": stand_in}
 
     def with_mod(x):
         own = {name: x.pop(name) for name in captured}
@@ -45,6 +50,7 @@ CONDITIONS = (
     "({0} < {1}) ^ (h == 1)",
     "(ids[i] == ids[j]) | (j < {n})",
 )
+RULES = ("{c} & (j <= i + {m})", "{c} | ((i - j).abs() < {m})", "({c} ^ {c}) & (i // 128 >= j // 128)", "~{c} | {c}")
 TERMS = (
     "table[h, ({0}) % 24]", "table[h, ({0}).clamp(-24, 23)]", "rows[b, i]", "rows[-1, j]", "gains[h]",
     "(({0}) / {m}).sin()", "(({0}).abs() + 1).log() / {n}", "torch.exp2(-(h + 1) / {n})", "({c}) * {x}",
@@ -52,15 +58,12 @@ TERMS = (
 SCORES = (
     "{s} + {t}", "{s} - {t} * {u}", "({s}) * (1 + ({t}).tanh() / 2)", "{n} * torch.tanh(({s}) / {n})",
     "torch.where({c}, {s}, {t})", "F.softplus({s}) - {t}", "({s}) / (1 + ({t}) ** 2)", "F.silu({s} + {t})",
-    "({s}) * ({t}).sigmoid() + ({s}).cos() * {x}",
+    "({s}) * ({t}).sigmoid() + ({s}).cos() * {x}", "({s}).atan() * {n} + ({s}).detach().sin() * {t}",
 )  # fmt: skip
 
 
-def random_function(rng, ids):
-    """The source of a function for `check_mod`, and the function. It may use `table`, `rows` and `gains`.
-
-    It is smooth in the score, since a 16-bit score on the other side of a kink would be no fault.
-    """
+def _drawing(rng):
+    """Gives a function that draws one of some forms, and fills it in to a depth."""
 
     class Parts(dict):
         def __missing__(self, name):
@@ -79,6 +82,21 @@ def random_function(rng, ids):
     def draw(forms, depth):
         return rng.choice(forms).replace("{0}", "{index}").replace("{1}", "{index}").format_map(Parts(depth=depth))
 
+    return draw
+
+
+def random_rule(rng, ids):
+    """The source of a `mask_mod`, and the function."""
+    source = f"lambda b, h, i, j: {_drawing(rng)(RULES, 3)}"
+    return source, eval(source, {"torch": torch, "ids": ids})
+
+
+def random_function(rng, ids):
+    """The source of a function for `check_mod`, and the function. It may use `table`, `rows` and `gains`.
+
+    It is smooth in the score, since a 16-bit score on the other side of a kink would be no fault.
+    """
+    draw = _drawing(rng)
     body = draw(SCORES, rng.randint(1, 3))
     if rng.random() < 0.3:
         body = f"torch.where({draw(CONDITIONS, 2)}, {body}, -torch.inf)"
