@@ -31,7 +31,7 @@ def decode(backend, shape, dim, value_dim, dtype=float16, **options):
 
 @pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(576, 512, float16), (72, 60, float32)], ids=str)
 def test_paged_decoding(general_backend, dim, value_dim, dtype):
-    shapes = [Shape(1, 2, 64, 2, 1), Shape(3, 1, 1024, 16, 1), Shape(40, 2, 1024, 128, 1)]
+    shapes = [Shape(1, 2, 64, 2, 1), Shape(3, 1, 1024, 16, 1), Shape(2, 2, 208, 128, 1)]
     for shape in general_backend.affordable(shapes):
         q, keys, terms, got = decode(general_backend, shape, dim, value_dim, dtype)
         assert_forward_accurate(*got, q, keys, keys[..., :value_dim], label=str(shape), **terms)

@@ -137,7 +137,7 @@ def _invariant_tiles(problem: Problem) -> Tiles:
     bare = replace(problem, inputs=Inputs(*problem.qkv), options=Options(tf32=problem.options.tf32))
     tiles = choose_tiles(bare, "forward")
     if tiles.owned > 64:  # There are two accumulators.
-        tiles = tiles._replace(owned=64, warps=4 if _row_bytes(bare) <= 256 else tiles.warps)
+        tiles = tiles._replace(owned=64, warps=4 if max(spans_of(bare)[:3]) <= 128 else tiles.warps)
     while tiles.stages > 1 and _shared_memory(problem, "forward", tiles) > problem.machine.shared_memory:
         tiles = tiles._replace(stages=tiles.stages - 1)
     return tiles
