@@ -12,6 +12,8 @@ from attnkit.tools.bench.serving_workloads import Decode, Fp8
 from attnkit.tools.bench.sparse_suites import VIDEO
 from attnkit.tools.bench.workloads import Attention
 
+PREFILL = Decode(4, 8192, 32, 128, causal=True, group=4, queries=2048)
+
 
 def _decode() -> Iterator[Case]:
     steps = [Decode(batch, length, 32, 128, group=4) for batch, length in ((1, 131072), (32, 8192), (128, 1024))]
@@ -79,14 +81,7 @@ SUITES = (
     Suite(
         "prefill",
         "2,048 queries over a paged cache, 32 heads over 8",
-        tuple(
-            Case(
-                Decode(4, 8192, 32, 128, True, group=4, queries=2048, page=page),
-                "forward",
-                (e.ATTNKIT, e.PORTABLE, e.FA4),
-            )
-            for page in (16, 128)
-        ),
+        tuple(Case(replace(PREFILL, page=page), "forward", (e.ATTNKIT, e.PORTABLE, e.FA4)) for page in (16, 128)),
         (Ratio("attnkit / FA4", ("fa4",), 1.0), Ratio("portable / FA4", ("fa4",), entrant="portable")),
         as_time=True,
     ),
