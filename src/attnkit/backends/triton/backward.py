@@ -215,16 +215,14 @@ def _query_tile(
     if config.HEADS:  # Rows that are left over repeat the first heads, with probabilities of 0.
         own_sums = head // config.HEADS
         heads, queries = (head + slots % config.HEADS)[:, None], unsplit(down(row, slots * 0))
-        live = slots[:, None] < config.HEADS
     else:
         own_sums, heads, queries = head, head, down(row, slots)
-        live = queries.at < sequence.queries
     rows, kv_head = queries.at, head // batch.group
     q = _load_queries(x.q, sequence, heads, row, 0, config.D, config)
     dout = _load_queries(x.dout, sequence, heads, row, 0, config.DV, config).to(q.dtype)
     shift, delta, rest = load_stats(stats, stats_origin(stats, batch, sequence, heads) + rows)
     if config.HEADS:
-        shift = tl.where(live, shift, float("inf"))
+        shift = tl.where(slots[:, None] < config.HEADS, shift, float("inf"))
     own = open_head(terms, sequence, heads)
     walk = walk_of(listed, sparse, sequence, head, row, SPAN, config.KEYS)
 
@@ -272,6 +270,7 @@ def _query_tile(
         excess += tl.load(excess_origin(stats, batch, sequence, heads) + rows)
     if stats.CENTRED:
         dq -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
+    live = slots[:, None] < config.HEADS if config.HEADS else rows < sequence.queries
     if result is None:
         tl.store(stats_origin(stats, batch, sequence, heads) + DELTA * stats.stride + rows, delta + excess, mask=live)
     else:
