@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 
 import pytest
 import torch
@@ -107,7 +108,7 @@ def test_torch_compile_stops_compiling_for_new_floats():
 
     def attend(cap, slope, q):
         def function(s, b, h, i, j):
-            return cap * torch.tanh(s / cap) + table[h, j % 32] * 0.5 - (slope / 2) * (i - j).abs()
+            return cap * torch.tanh(s / cap) + table[h, j % 32] * 0.5 - slope / math.sqrt(cap) * (i - j).abs()
 
         return attnkit.attention(q, k, v, score_mod=function, return_lse=True)
 

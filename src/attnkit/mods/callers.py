@@ -20,6 +20,8 @@ from attnkit.runtime import internals
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCHS = os.path.dirname(torch.__file__) + os.sep
 APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+FACTORIES = ("rand", "randn", "randint")
+"""Older versions of torch.compile show these to no `TorchFunctionMode`."""
 TYPE_TEST = "a test of whether a score or an index is a tensor (isinstance, torch.is_tensor); leave it out"
 
 
@@ -56,6 +58,8 @@ def objection_to_followed(start: int) -> str:
             for line, is_of_local in _type_tests(code).items():
                 if is_of_local:
                     return TYPE_TEST + _place(code.co_filename, line)
+            if "torch" in code.co_names and (draws := [x for x in FACTORIES if x in code.co_names]):
+                return f"the random operation {draws[0]}" + _place(code.co_filename, code.co_firstlineno)
     return ""
 
 

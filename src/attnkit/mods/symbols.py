@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnkit.mods import callers
 from attnkit.mods.graph import LIMIT, NUMBERS, SIGNATURES, Graph
@@ -56,6 +57,15 @@ def kind_of(x: Any) -> str:
     raise Unsupported(f"an operand of type {type(x).__name__}")
 
 
+def is_symbolic(x: float) -> bool:
+    """Whether torch.compile has seen it change. To the code that it follows, such a number is still a float."""
+    if not is_dynamo_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # It loads SymPy, as the compiler has by now.
+
+    return not has_static_value(x)
+
+
 class Recording:
     """A graph, and the tensors and numbers that its nodes stand for."""
 
@@ -98,7 +108,7 @@ class Recording:
                 raise Unsupported("an integer of more than 64 bits")
             return self.number("int" if -LIMIT < x < LIMIT else "long", x)
         x = float(x)
-        return self.number("float", x) if -math.inf < x < math.inf else self.node("const", "f", (), x)
+        return self.number("float", x) if is_symbolic(x) or -math.inf < x < math.inf else self.node("const", "f", (), x)
 
     def apply(self, op: str, *operands: Any) -> "Symbol":
         """With PyTorch's promotion: the first of the operation's signatures that holds all its operands."""

@@ -13,7 +13,18 @@ from torch.overrides import TorchFunctionMode
 from attnkit.mods import callers, guards
 from attnkit.mods.graph import INPUTS, MOST_TENSORS, NUMBERS, Node, Traced, line_of, needed
 from attnkit.mods.lowering import ARITHMETIC, converted
-from attnkit.mods.symbols import DTYPES, Indexed, Recording, Symbol, Unsupported, call, kind_of, name_of, recording_of
+from attnkit.mods.symbols import (
+    DTYPES,
+    Indexed,
+    Recording,
+    Symbol,
+    Unsupported,
+    call,
+    is_symbolic,
+    kind_of,
+    name_of,
+    recording_of,
+)
 from attnkit.runtime import internals
 
 MOST_TRACES = 1024
@@ -143,7 +154,7 @@ def _canonical(recording: Recording, result: int, room: int) -> Traced:
         if at >= len(INPUTS):
             op, kind, operands, value = nodes[at]
             operands = tuple([places[x] for x in operands])
-            if op == "float" and len(used) < room and _is_symbolic(recording.numbers[value]):
+            if op == "float" and len(used) < room and is_symbolic(recording.numbers[value]):
                 lines.append(line_of(Node("const", "i", (), len(changing))))
                 changing.append(recording.numbers[value])
                 op, operands, value = "load", (len(INPUTS) + len(lines) - 1,), len(used)
@@ -159,14 +170,6 @@ def _canonical(recording: Recording, result: int, room: int) -> Traced:
         one = torch.ones((), dtype=torch.float64, device=recording.device)
         tensors.append(torch.stack([one * x for x in changing]))
     return Traced(" ".join([*lines, str(places[result])]), tuple(tensors), tuple(numbers["f"]), tuple(numbers["i"]))
-
-
-def _is_symbolic(x: float) -> bool:
-    if not is_dynamo_compiling():
-        return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # It loads SymPy, as the compiler has by now.
-
-    return not has_static_value(x)
 
 
 def _on_device(traced: Traced, device: torch.device, name: str) -> Traced:
