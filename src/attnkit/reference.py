@@ -219,7 +219,20 @@ def _each(score_mod: Callable[..., Tensor], scores: Tensor, *indices: Tensor) ->
     """The function sees single elements, and scores of at least 32 bits."""
     dtype = torch.promote_types(scores.dtype, torch.float32)
     flat = (x.flatten() for x in torch.broadcast_tensors(scores.to(dtype), *indices))
-    return torch.vmap(score_mod)(*flat).to(dtype).reshape(scores.shape)
+    with _ScalarIndices():
+        return torch.vmap(score_mod)(*flat).to(dtype).reshape(scores.shape)
+
+
+class _ScalarIndices(torch.overrides.TorchFunctionMode):
+    """Gives each an axis, since under vmap older versions of PyTorch cannot index with a tensor that has none."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
+            tensors = [x for x in index if type(x) is not int]
+            if tensors and all(isinstance(x, Tensor) and x.ndim == 0 and x.dtype.is_signed for x in tensors):
+                return arguments[0][tuple(x if type(x) is int else x[None] for x in index)][0]
+        return function(*arguments, **(keywords or {}))
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:

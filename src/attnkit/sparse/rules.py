@@ -3,7 +3,6 @@
 On a GPU, a rule that `attnkit.mods` can lower runs inside the kernel that sorts and packs. PyTorch runs all others.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnkit.mods import Traced, callers, trace_mask_mod
 from attnkit.mods.graph import LIMIT
-from attnkit.mods.symbols import AS_NUMBER, BRANCH, Unsupported
+from attnkit.mods.symbols import AS_NUMBER, BRANCH, Unsupported, name_of
 from attnkit.ops.checks import INDICES
 from attnkit.ops.define import PLAIN
 from attnkit.ops.patterns.operators import evaluate_rule, has_kernels, pack_blocks
@@ -43,7 +42,6 @@ class Rule(NamedTuple):
     device: torch.device
     lowered: Traced | None = None
 
-    @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, block_total(self.queries, SIDE), block_total(self.keys, SIDE)
 
@@ -53,18 +51,18 @@ def evaluate(rule: Rule, kinds: Tensor | None = None) -> tuple[Tensor, Tensor]:
 
     It reads one count from the device. Where that cannot be done, every block gets a slot.
     """
-    blocks = torch.arange(math.prod(rule.shape), device=rule.device)
+    blocks = torch.arange(math.prod(rule.shape()), device=rule.device)
     is_plain = not (torch.compiler.is_compiling() or internals.is_watched()) and _has_memory(blocks)
     if is_plain:
         rule = rule._replace(lowered=_lowered(rule))
     if not is_plain or (blocks.is_cuda and internals.is_capturing()):
         slots, bits = _pack(rule, blocks)
-        slots = slots.view(rule.shape)
+        slots = slots.view(rule.shape())
         return slots if kinds is None else slots.where(kinds == MIXED, kinds), bits
     kinds = _sort(rule, blocks) if kinds is None else kinds.flatten()
     blocks = (kinds == MIXED).nonzero()[:, 0]
     slots, bits = _pack(rule, blocks)
-    return kinds.index_put((blocks,), slots).view(rule.shape), bits
+    return kinds.index_put((blocks,), slots).view(rule.shape()), bits
 
 
 def evaluate_listed(
@@ -147,7 +145,7 @@ def _kept(rule: Rule, blocks: Tensor) -> Tensor:
     """(n, SIDE, SIDE). The last query and key stand in for those past the end, so the rule sees no such index."""
     if blocks.shape[0] == 0:
         return blocks.new_empty((0, SIDE, SIDE), dtype=torch.bool)
-    _, heads, down, across = rule.shape
+    _, heads, down, across = rule.shape()
     planes, offsets = blocks // (down * across), torch.arange(SIDE, device=blocks.device)
     i = ((blocks // across % down * SIDE)[:, None] + offsets).clamp(max=rule.queries - 1)
     j = ((blocks % across * SIDE)[:, None] + offsets).clamp(max=rule.keys - 1)
@@ -156,8 +154,7 @@ def _kept(rule: Rule, blocks: Tensor) -> Tensor:
         return _checked(rule.mask_mod(b, h, i, j), b)
 
     block = torch.vmap(torch.vmap(one, (None, None, None, 0)), (None, None, 0, None))
-    is_export = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    with torch.no_grad(), _Gathering() if is_export else contextlib.nullcontext():
+    with torch.no_grad(), _Gathering():
         try:
             return torch.vmap(block)(planes // heads, planes % heads, i, j)
         except RuntimeError as error:
@@ -169,15 +166,14 @@ def _kept(rule: Rule, blocks: Tensor) -> Tensor:
 
 
 class _Gathering(TorchFunctionMode):
-    """`torch.export` would read a scalar index on the host, which under vmap has no one value."""
+    """`torch.export` and older PyTorch would read a scalar index on the host, which under vmap has no one value."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is Tensor.__getitem__:
+        if name_of(function) in ("__getitem__", "getitem"):
             x, index = arguments[0], arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
-            if all(type(at) is int or (isinstance(at, Tensor) and at.ndim == 0) for at in index):
-                for at in index:
-                    x = torch.ops.aten.index(x, [at]) if isinstance(at, Tensor) else x.select(0, at)
-                return x
+            tensors = [at for at in index if type(at) is not int]
+            if tensors and all(isinstance(at, Tensor) and at.ndim == 0 and at.dtype in INDICES for at in tensors):
+                return x[tuple([at if type(at) is int else at[None] for at in index])][0]
         return function(*arguments, **(keywords or {}))
 
 
