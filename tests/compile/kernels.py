@@ -89,6 +89,12 @@ CALLS = {
     "odd": lambda: (96, torch.bfloat16, {}),
     "wide": lambda: (256, torch.bfloat16, {"causal": True}),
     "widest": lambda: (512, torch.bfloat16, {}),
+    "latent": lambda: (576, torch.bfloat16, {"causal": True}),
+    "invariant": lambda: (128, torch.bfloat16, {"causal": True, "batch_invariant": True}),
+    "invariant-terms": lambda: (256, torch.bfloat16, terms() | {"batch_invariant": True}),
+    "indices": lambda: (128, torch.bfloat16, {"sparsity": Pattern.from_indices(ints(B, 1, S, 256)), "causal": True}),
+    "latent-fp32": lambda: (576, torch.float32, {}),
+    "latent-terms": lambda: (576, torch.bfloat16, terms() | {"score_mod": learned(empty(H, 256))}),
     "fp32": lambda: (64, torch.float32, {}),
     "terms": lambda: (128, torch.bfloat16, terms()),
     "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
@@ -143,6 +149,46 @@ def decoding_plans(machine, dtype):
     return [plan_for(planner.kvcache, tensors, {"interleaved": True}, machine)]
 
 
+def pages(dim, heads=8, dtype=torch.bfloat16):
+    return empty(999, 16, heads, dim, dtype=dtype)
+
+
+def packed(total, dtype=torch.bfloat16):
+    new, cache = empty(total, 8, 128), pages(128, dtype=dtype)
+    tensors = {"q": empty(total, 32, 128), "k": cache, "v": cache, "new_k": new, "new_v": new}
+    return tensors | {"cu_seqlens_q": ints(B + 1)}, {"layout": "thd", "right": 0}
+
+
+def latent(heads, dtype=torch.bfloat16):
+    cache = pages(576, 1, dtype)
+    tensors = {"q": empty(B, 1, heads, 576), "k": cache, "v": cache[..., :512], "new_k": empty(B, 1, 1, 576)}
+    return tensors, {"v_in_k": True}
+
+
+def with_tensors(call, **tensors):
+    return call[0] | tensors, call[1]
+
+
+# The tensors and settings of a call over pages.
+SERVING = {
+    "mixed": lambda: with_tensors(packed(S), rotary_cos=empty(S, 64), rotary_sin=empty(S, 64)),
+    "drafts": lambda: with_tensors(packed(4 * B, E4M3), tree_mask=empty(B, 8, 8, dtype=torch.bool)),
+    "invariant-pages": lambda: (packed(B)[0], packed(B)[1] | {"batch_invariant": True}),
+    "indices-pages": lambda: (
+        latent(64)[0] | {"key_indices": ints(B, 1, 1, S)},
+        {"v_in_k": True, "block_q": 1, "block_k": 1},
+    ),
+    "latent-16": lambda: latent(16),
+    "latent-128": lambda: latent(128),
+    "latent-e4m3": lambda: latent(16, E4M3),
+}
+
+
+def serving_plans(machine, tensors, settings):
+    tensors = tensors | {"key_end": ints(B), "block_table": ints(B, 128)}
+    return [plan_for(planner.kvcache, tensors, settings | {"interleaved": True}, machine)]
+
+
 def building_plans(machine):
     from attnkit.mods import trace_mask_mod
     from attnkit.mods.words import words_of
@@ -183,12 +229,14 @@ def launches(machine, backend, call):
     caches = {"decode": torch.bfloat16, "decode-e4m3": E4M3}
     if call in caches:
         plans = decoding_plans(machine, caches[call])
+    elif call in SERVING:
+        plans = serving_plans(machine, *SERVING[call]())
     elif call == "building":
         plans = building_plans(machine)
     else:
         size, dtype, given = CALLS[call]()
         q = empty(B, S, H, size, dtype=dtype)
-        plans = training_plans(machine, backend, q, q, **given)
+        plans = training_plans(machine, backend, q, q, q[..., :512], **given)
     return [step for plan in plans for step in plan.steps if isinstance(step, Launch)]
 
 

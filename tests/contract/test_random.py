@@ -21,6 +21,7 @@ from support.patterns import fine_pattern, list_pattern, map_pattern
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
+from attnkit.runtime.machine import machine_of
 from attnkit.runtime.plan import Plan
 
 SWEEP = int(os.environ.get("ATTNKIT_SWEEP", "0"))
@@ -134,7 +135,8 @@ def cache_calls(rng, backend, guards, count):
     dtype, dim = rng.choice([torch.float16, torch.bfloat16]), rng.choice([32, 64, 80, 128, 256])
     place = rng.choice([{"page": rng.choice([1, 16, 48, 256])}, {"indexed": True}, {}])
     if backend.name == "hopper":
-        features, place = features - {"num_splits", "descale"}, {}
+        features -= {"num_splits", "descale"} | ({"window", "cache_leftpad"} if "page" in place else set())
+        place = {"page": 32} if place == {"page": 1} else place
     interleaved, few = rng.random() < 0.5, rng.choice([1, 4, 4, 70])
     longest, most = (5000, 6) if backend.on_gpu else (100, 2) if backend.interpreted else (300, 3)
     for _ in range(count):
@@ -177,9 +179,9 @@ def test_random_calls(backend, seed):
 @pytest.mark.parametrize(("step", "place"), [(-1, "before"), (6, "after"), (5, None)])
 def test_the_guards_poison_a_buffer_and_notice_a_stray_write(step, place):
     with guarded_plans() as guards:
-        plan = Plan(torch.device("cpu"), ())
+        plan = Plan(cpu := torch.device("cpu"), machine_of(cpu), 0)
         plan.results = [plan.empty((2, 3), torch.float16)]
-        (buffer,) = plan()
+        (buffer,) = plan.run([], plan.data)
         assert buffer.isnan().all()
         buffer.as_strided((), (), buffer.storage_offset() + step).zero_()
         with pytest.raises(AssertionError, match=place) if place else nullcontext():

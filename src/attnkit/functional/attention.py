@@ -68,6 +68,8 @@ def attention(
         precision: "fp8" rounds q, k and v to e4m3 inside the call.
         descale: (q, k, v), each None, a number or (B, heads): the factors of inputs that are e4m3 already.
         deterministic: Makes the backward repeatable bit for bit. None follows `torch.use_deterministic_algorithms`.
+        batch_invariant: On a GPU, gives a row's output and LSE the same bits whatever else is in the call, and the same
+            as `attention_with_kvcache` gives.
         out_dtype: q's by default.
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
     """
@@ -142,6 +144,8 @@ def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -
     tensors, settings = parse(q, k, k, options, shaped=True)
     _require_rng_state(tensors, settings)
     tensors.pop("v_descale", None)
+    if k.ndim and k.shape[-1] > validate.MAX_HEAD_SIZE:
+        tensors["v"] = tensors["k"][..., :1]
     dtype = settings.pop("out_dtype", None)
     with torch.no_grad():
         (probs,) = operators.probabilities(tensors, settings)

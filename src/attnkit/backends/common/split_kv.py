@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import Walk
-from attnkit.backends.common.sequences import Batch, Sequence, query_origin
+from attnkit.backends.common.sequences import Batch, Sequence, clamp, query_origin
 from attnkit.backends.common.strided import Strided, plane, strided
 from attnkit.problem import Problem
 from attnkit.runtime.plan import Plan
@@ -34,6 +34,8 @@ class Splitting(NamedTuple):
     """The splits that just fill the GPU. More of them even out lengths that differ, and otherwise only cost."""
     is_long: bool = False
     """Whether the programs run long enough for their placing on the SMs to matter."""
+    keys: int = 0
+    """In each split, if that is fixed."""
 
 
 class Split(NamedTuple):
@@ -43,6 +45,8 @@ class Split(NamedTuple):
     """How many of them to use if the cache's lengths turn out to be alike."""
     parts: Strided
     """(..., H * count, Sq, DV + STATS). Unused if `count` is 1."""
+    KEYS: tl.constexpr
+    """In each split, if that is fixed, and else 0."""
 
 
 def is_decode(problem: Problem) -> bool:
@@ -55,31 +59,50 @@ def is_decode(problem: Problem) -> bool:
     return 2 * problem.batch * problem.heads * cdiv(queries, 128) <= problem.machine.processors and keys >= 512
 
 
+def packs_heads(problem: Problem) -> bool:
+    """Whether the forward's tiles hold several heads. Packed queries over a cache may have decoding rows among them."""
+    if problem.sparse:
+        return problem.inputs.key_indices is not None
+    return is_decode(problem) or problem.packed_cache or problem.options.batch_invariant
+
+
 def mean_lengths(problem: Problem) -> tuple[int, int]:
     if not problem.packed:
         return problem.queries, problem.keys
-    return cdiv(problem.queries, problem.batch), problem.keys if problem.indirect else cdiv(problem.keys, problem.batch)
+    keys = problem.keys if problem.packed_cache else cdiv(problem.keys, problem.batch)
+    return cdiv(problem.queries, problem.batch), keys
 
 
 def packable_heads(problem: Problem) -> int:
     mask = problem.inputs.mask
-    return 1 if mask and mask.step(-3) else problem.group  # A list of keys is for one head.
+    return 1 if mask and mask.step(-3) and not problem.sparse else problem.group  # A mask's list is for one head.
+
+
+def heads_in_tile(problem: Problem, rows: int) -> int:
+    group = packable_heads(problem)
+    return max(count for count in range(1, min(group, rows) + 1) if group % count == 0)
+
+
+def queries_in_tile(problem: Problem, rows: int, heads: int) -> int:
+    return 1 if problem.inputs.key_indices else rows // heads
 
 
 def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> Splitting:
     """For tiles of rows x tile_keys, `at_once` of which fill an SM."""
-    (queries, keys), options, group = mean_lengths(problem), problem.options, packable_heads(problem)
-    heads = max(count for count in range(1, min(group, rows) + 1) if group % count == 0)
+    (queries, keys), options = mean_lengths(problem), problem.options
+    heads = heads_in_tile(problem, rows)
     if options.num_splits:
         return Splitting(heads, options.num_splits, options.num_splits)
     if options.left is not None:
         keys = least(keys, options.left + queries + (0 if options.right is None else options.right))
-    programs = problem.batch * (problem.heads // heads) * cdiv(queries, rows // heads)
+    if indices := problem.inputs.key_indices:
+        keys = indices.shape[-1]
+    programs = problem.batch * (problem.heads // heads) * cdiv(queries, queries_in_tile(problem, rows, heads))
     slots, steps = at_once * problem.machine.processors, cdiv(keys, tile_keys)
     if programs * steps < 4 * slots:  # So little work that a part's fixed cost would outweigh it.
         slots //= 2
     if_even = splits = most(1, least(slots // programs, steps))
-    if problem.batch > 1 and (problem.inputs.key_end is not None or problem.packed):
+    if problem.batch > 1 and not indices and (problem.inputs.key_end is not None or problem.packed):
         splits = most(splits, least(keys // UNEVEN_KEYS, cdiv(UNEVEN_WAVES * slots, programs)))
     return Splitting(heads, splits, if_even, programs * steps >= 16 * slots)
 
@@ -87,9 +110,7 @@ def splitting_of(problem: Problem, rows: int, tile_keys: int, at_once: int) -> S
 def open_split(plan: Plan, problem: Problem, splitting: Splitting, width: int) -> Split:
     shape = (*problem.inputs.q.shape[:-3], problem.heads * splitting.splits, problem.queries, width + STATS)
     parts = (plan.empty if splitting.splits > 1 else plan.unused)(shape, torch.float32)
-    return Split(
-        splitting.heads, splitting.splits, splitting.if_even, strided(parts, problem.batch_shape, width + STATS)
-    )
+    return Split(*splitting[:3], strided(parts, problem.batch_shape, width + STATS), tl.constexpr(splitting.keys))
 
 
 @triton.jit
@@ -107,7 +128,8 @@ def splits_in_use(split: Split, batch: Batch) -> tl.tensor:
 def split_of(walk: Walk, share: tl.tensor, count: tl.tensor) -> Walk:
     steps = tl.cdiv(walk.last - walk.first, count)
     first = tl.minimum(walk.first + share * steps, walk.last)
-    return Walk(first, first, first, tl.minimum(first + steps, walk.last))
+    last = tl.minimum(first + steps, walk.last)
+    return Walk(first, clamp(walk.clear_first, first, last), clamp(walk.clear_last, first, last), last)
 
 
 @triton.jit

@@ -44,6 +44,10 @@ class Part:
     def of_keys(self, x: Tensor) -> Tensor:
         return cut(x, (*self.batch, self.kv_heads, slice(None), slice(None)))[..., self.extent.k_rows, :]
 
+    def of_indices(self, x: Tensor) -> Tensor:
+        """This part of `Inputs.key_indices`."""
+        return cut(x, (*self.batch, self.kv_heads, slice(None), slice(None)))[..., : self.extent.queries, :]
+
     def of_scores(self, x: Tensor, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
         """A tile of a tensor that broadcasts to the scores."""
         return cut(x, (*self.batch, self.heads, rows, columns))
@@ -108,7 +112,8 @@ def _extents(problem: Problem, inputs: Inputs[Tensor]) -> list[Extent]:
     ):
         queries, keys = q_rows.stop - q_rows.start, k_rows.stop - k_rows.start
         if problem.options.appended is not None:
-            keys = end = 0 if padding else (end or 0) + problem.options.appended
+            new = min(problem.options.appended, queries) if problem.packed else problem.options.appended
+            keys = end = 0 if padding or not queries else (end or 0) + new
         offset = keys - queries if offset is None else max(-FURTHEST, min(offset, FURTHEST))
         extents.append(
             Extent(

@@ -7,7 +7,7 @@ import torch
 from attnkit.backends.common.split_kv import mean_lengths
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import tile_width
-from attnkit.problem import BLOCKS, E4M3, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
+from attnkit.problem import BLOCKS, E4M3, PAGES, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
 
 
 class ForwardTiles(NamedTuple):
@@ -29,6 +29,8 @@ class ForwardTiles(NamedTuple):
     """Of the output, in shared memory on their way out. With 0 it is stored from the registers."""
     fixed: bool = False
     """See `forward_loop.py`."""
+    producer: int = 24
+    """Its registers. With three consumers it has the 32 that are left."""
     ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
 
@@ -48,6 +50,7 @@ class BackwardTiles(NamedTuple):
     """The spans of k, and of v, that are kept in registers."""
     bands: int = 1
     """More than 1 stores q and k as that many bands."""
+    loops: int = 1
 
 
 FORWARD = {
@@ -57,7 +60,7 @@ FORWARD = {
     256: ForwardTiles(2, 64, 2, term_room=0, ping_pong=False),
     512: ForwardTiles(2, 32, 2, term_room=0, held=1, out_columns=0),
 }
-BANDED = ForwardTiles(2, 128, 2, term_room=0, bands=3, out_columns=64)
+BANDED = ForwardTiles(2, 128, 2, term_room=0, held=1, bands=3, out_columns=64)
 """For keys of up to 192 channels, with values of up to 128."""
 FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
 BACKWARD = {
@@ -96,7 +99,9 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
     if _is_banded(problem):
         tiles = BANDED
-    if heavy or problem.sparse:
+    if problem.inputs.block_table:  # The producer holds a page for each run of keys.
+        tiles = tiles._replace(groups=2, producer=40)
+    elif heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
     elif tiles.groups == 3 and _wastes_large_tiles(problem):
         # Less padding. FP8's loop has too many registers for three programs.
@@ -115,12 +120,13 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 def _wastes_large_tiles(problem: Problem) -> bool:
     """Those of 192 queries would be padded too much, or have so few steps that only more programs hide their ends."""
     queries, keys = mean_lengths(problem)
-    return keys <= 256 or (not problem.packed and -queries % 192 > queries // 10)
+    return keys <= 256 if problem.packed else 128 < keys <= 256 or -queries % 192 > queries // 10
 
 
 def _can_fix_reference(problem: Problem) -> bool:
     """fp16 has too little range. Where a term may put the first tile far below the rest, too many would be redone."""
-    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | {"sinks", "softcap"}
+    mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES
+    known |= {"packed_cache", "sinks", "softcap"}
     if problem.options.right == 0:  # ALiBi's scores then fall along the walk.
         known |= {"alibi_slopes"}
     if mask and not mask.step(-2) and mask.step(-1) and not problem.sparse:  # Its list says which tiles it changes.

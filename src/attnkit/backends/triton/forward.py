@@ -3,18 +3,29 @@
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.block_ranges import TileList, key_walk
+from attnkit.backends.common.block_ranges import TileList
 from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.fixed_splits import UNFUSED, fixed_split_of, fixed_splits_in_use, merged, no_keys_yet
 from attnkit.backends.common.pages import Pages, page_verdict, pages_of, without_padding
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
-from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
-from attnkit.backends.common.softmax import LOWEST, Results, results_of, softmax_step, store_output
-from attnkit.backends.common.split_kv import Split, is_decode, open_split, split_of, splits_in_use, store_part
-from attnkit.backends.common.strided import load_rows
+from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
+from attnkit.backends.common.softmax import Results, results_of, softmax_step, store_output
+from attnkit.backends.common.split_kv import (
+    Split,
+    is_decode,
+    open_split,
+    packs_heads,
+    queries_in_tile,
+    split_of,
+    splits_in_use,
+    store_part,
+)
+from attnkit.backends.common.strided import Strided, broadcast
+from attnkit.backends.common.tree_mask import only_ancestors
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.merge_splits import merge_splits
@@ -22,6 +33,7 @@ from attnkit.backends.side_kernels.quantise import rounded
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.loop_parts import (
     CLEAR,
+    COLUMNS,
     WHOLE,
     Sparse,
     kept_if_partial,
@@ -30,6 +42,7 @@ from attnkit.backends.triton.loop_parts import (
     lists_of,
     part_keys,
     part_length,
+    walk_of,
 )
 from attnkit.backends.triton.operands import (
     Config,
@@ -38,9 +51,9 @@ from attnkit.backends.triton.operands import (
     launch_options,
     like_queries,
     load_keys,
+    load_queries,
     operands_of,
     tiled,
-    widen_queries,
 )
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles, programs_to_fill
 from attnkit.problem import Outputs, Problem
@@ -52,25 +65,28 @@ from attnkit.runtime.view import View
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     problem = with_mask_tiles(plan, rounded(plan, problem))
     results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
-    if is_decode(problem):
+    if packs_heads(problem):
         tiles, splitting = decode_tiles(problem)
-        schedule = schedule_of(
-            problem, problem.heads // splitting.heads, problem.queries, tiles.owned // splitting.heads
-        )
+        span = queries_in_tile(problem, tiles.owned, splitting.heads)
+        schedule = schedule_of(problem, problem.heads // splitting.heads, problem.queries, span)
         config = config_of(problem, tiles.owned, tiles.streamed)
-        config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
+        if is_decode(problem) or splitting.keys:
+            config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
         split = open_split(plan, problem, splitting, config.DV.value)
         # Left alone, CUDA gives some SMs more than their share, and those lag.
-        programs, at_once = schedule.total * split.count, programs_to_fill(tiles) if splitting.is_long else None
+        at_once = programs_to_fill(tiles) if splitting.is_long and is_decode(problem) else None
+        programs = schedule.total * split.count
     else:
         tiles, split = choose_tiles(problem, "forward"), None
         schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
         config, programs, at_once = config_of(problem, tiles.owned, tiles.streamed), schedule.total, None
-    keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem), pages_of(problem))
+    patterns = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
+    keys = (*patterns, broadcast(inputs.tree_mask, problem.batch_shape), pages_of(problem))
     arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
-    launch(plan, portable_forward, programs, *arguments, at_once=at_once, **launch_options(tiles))
+    options = launch_options(tiles) | (UNFUSED if problem.options.batch_invariant else {})
+    launch(plan, portable_forward, programs, *arguments, at_once=at_once, **options)
     if split and split.count > 1:
         merge_splits(plan, problem, split, results)
 
@@ -84,6 +100,7 @@ def portable_forward(
     listed: TileList,
     sparse: Sparse,
     partial: PartialTiles,
+    tree: Strided,
     pages: Pages,
     schedule: Schedule,
     split: Split,
@@ -91,48 +108,70 @@ def portable_forward(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
-    share, shares = tl.program_id(0) // schedule.total, 1 if split is None else splits_in_use(split, batch)
+    FIXED: tl.constexpr = 0 if split is None else split.KEYS
+    share, shares = tl.program_id(0) // schedule.total, 1 if split is None or FIXED else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
-    span = config.QUERIES if split is None else config.QUERIES // split.heads
+    span = config.QUERIES if split is None else config.QUERIES // split.heads if sparse.indices is None else 1
     work = query_work(schedule, batch, tl.program_id(0) % schedule.total, span)
     sequence, row = open_sequence(batch, work.sequence), work.tile * span
+    if FIXED:
+        shares = fixed_splits_in_use(split, sequence)
     if (row >= sequence.queries) | (share >= shares):
         return
     sequence = without_padding(pages, batch, sequence)
     is_sound = sequence_verdict(batch, sequence)
     if split is None:
         head, heads, own_heads, rows, queries = work.head, work.head, work.head, row + slots, down(row, slots)
-        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
+        walk = walk_of(listed, sparse, sequence, head, row, span, config.KEYS)
     else:  # The tile's rows go through several heads for each query, and the program takes a share of the keys.
         head = work.head * split.heads
         own_heads = head + slots % split.heads
         rows = tl.where(slots < span * split.heads, row + slots // split.heads, sequence.queries)
         heads, queries = own_heads[:, None], unsplit(down(0, rows))
-        walk = key_walk(listed, sequence, head, row, span, config.KEYS)
-        walk = split_of(walk, share, shares)
-    kv_head, columns = head // batch.group, tl.arange(0, config.D)[None, :]
-    q = load_rows(x.q, query_origin(x.q, sequence, heads), queries.at, columns, queries.at < sequence.queries)
-    q, gain = widen_queries(q, x, terms, sequence, heads, kv_head, config)
+        walk = walk_of(listed, sparse, sequence, head, row, span, config.KEYS)
+        if FIXED:
+            walk = fixed_split_of(walk, split, share, listed, sequence, head, config.KEYS)
+        else:
+            walk = split_of(walk, share, shares)
+    kv_head = head // batch.group
+    q, gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, 0, config.D, config)
+    if config.TAIL:
+        q_tail, tail_gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, config.D, config.TAIL, config)
     own = open_head(terms, sequence, heads)
 
-    out = tl.zeros([config.QUERIES, config.DV], tl.float32)
-    row_max = tl.full([config.QUERIES], LOWEST, tl.float32)
-    row_sum = tl.zeros([config.QUERIES], tl.float32)
+    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
+    if FIXED:
+        earlier, current = no_keys_yet(config.QUERIES, config.DV), share
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
+            if FIXED:
+                if key // FIXED != current:
+                    earlier, current = merged(earlier, out, row_max, row_sum, terms), key // FIXED
+                    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
             positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
-            products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+            k = like_queries(k, q, config)
+            products = tl.dot(q, k.T, input_precision=config.PRECISION) * gain
+            if config.TAIL:
+                tail = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.TAIL, PART != CLEAR, config.D)
+                products += (
+                    tl.dot(q_tail, like_queries(tail, q, config).T, input_precision=config.PRECISION) * tail_gain
+                )
             s = scores_of(products, batch, terms, own, positions, PART != CLEAR)[0]
             s = kept_if_partial(s, flags, partial, sequence, head, positions, row, key)
+            s = only_ancestors(
+                s, tree, batch, sequence, positions, batch.keys if PART >= COLUMNS else key + config.KEYS
+            )
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
             weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)
-            v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
+            v = k if config.V_IN_K else load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
-    if listed is None:
+    if FIXED:
+        out, row_max, row_sum = merged(earlier, out, row_max, row_sum, terms)
+    if listed is None and sparse.indices is None:
         is_sound *= page_verdict(pages, batch, sequence, walk.first * config.KEYS, walk.last * config.KEYS)
     else:
         is_sound *= page_verdict(pages, batch, sequence, sequence.key_start, sequence.key_end)

@@ -21,6 +21,7 @@ from attnkit.backends.triton.operands import (
     load_tile,
     operands_of,
     widen_queries,
+    with_tail,
 )
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import Outputs, Problem
@@ -69,6 +70,8 @@ def portable_probabilities(
     k = load_tile(x.k, keys, key, sequence.key_start, sequence.key_end, config.KEYS, config.D, True)
     q, gain = widen_queries(q, x, terms, sequence, head, head // batch.group, config)
     products = tl.dot(q, like_queries(k, q, config).T, input_precision=config.PRECISION) * gain
+    offsets = tl.arange(0, config.KEYS)
+    products = with_tail(products, x, terms, sequence, head, head // batch.group, row, key, offsets, config)
     own = open_head(terms, sequence, head)
     s = scores_of(products, batch, terms, own, positions, True)[0]
     if partial.rows is not None:
@@ -79,7 +82,7 @@ def portable_probabilities(
     rest = 0.0
     if lse_rest is not None:
         rest = tl.load(query_origin(lse_rest, sequence, head) + positions.query.at * lse_rest.row, mask=live, other=0.0)
-    times = repeated(tl.full(positions.key.at.shape, 1.0, tl.float32), sparse, sequence, head, row, positions.key.at)
+    times = repeated(tl.full(positions.key.at.shape, 1.0, tl.float32), sparse, sequence, head, row, positions)
     p, listed = recompute_p(s, shift_of(own_lse, terms), rest * LOG2E, terms) * times, times > 0
     if terms.dropout is not None:
         p = tl.where(survivors(terms, own, positions), p, p * -1.0)

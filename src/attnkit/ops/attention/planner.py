@@ -15,6 +15,7 @@ from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
 
 Views = dict[str, View]
+FORWARD_ONLY = {"batch_invariant": False}
 
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
@@ -23,16 +24,14 @@ def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | Non
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
-    new_k, length = views.get("new_k"), settings.get("cache_length")
-    if new_k and len(new_k.shape) != 4:
-        raise ValueError(f"k has shape {new_k.shape}; expected (B, new, Hk, D)")
+    length = settings.get("cache_length")
     if length is not None:
         views = views | {"key_end": replace(plan.empty((), torch.int64), device=plan.device)}
         plan.call(torch.Tensor.fill_, views["key_end"], length)
-    problem = validate.problem_of(plan.machine, views, settings | {"appended": new_k.shape[1] if new_k else 0})
+    problem = validate.problem_of(plan.machine, views, settings | validate.cache_extents(views, settings))
     new = validate.new_kv_of(problem, views)
     if new.rotary_cos:
-        ahead = max(problem.options.appended or 0, problem.queries * problem.windowed)
+        ahead = 0 if problem.packed else max(problem.options.appended or 0, problem.queries * problem.windowed)
         problem = replace(problem, faults=problem.faults._replace(rotary_room=new.rotary_cos.shape[0] - ahead))
     if length is not None:
         index_values.check_length(problem, length, length)
@@ -57,7 +56,7 @@ def probabilities(plan: Plan, views: Views, settings: Settings) -> Sequence[View
 
 def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
     """dq, dk and dv have `out_dtype`."""
-    problem = validate.problem_of(plan.machine, views, settings)
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
     dq, dk, dv = (problem.by_head(plan.empty(views[name].shape, problem.out_dtype)) for name in "qkv")
@@ -78,7 +77,7 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
 
 
 def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
-    problem = validate.problem_of(plan.machine, views, settings)
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
     gradients = [
