@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.compare import assert_same, differentiate
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import attnkit
 from attnkit import reference
@@ -36,6 +37,17 @@ def inputs(length=40):
 
 def assert_alike(got, want):
     assert_same({name: x.to(DTYPE) for name, x in got.items()}, {name: x.to(DTYPE) for name, x in want.items()})
+
+
+def test_torch_compile_inside_a_checkpoint():
+    layer, x = Layer(), inputs()
+    dout = torch.randn_like(x["q"])
+
+    def step(q, k, v, table):
+        return checkpoint(layer, q, k, v, table, use_reentrant=False)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_alike(differentiate(compiled, x, dout), differentiate(layer, x, dout))
 
 
 def test_torch_compile_follows_lengths_and_numbers():

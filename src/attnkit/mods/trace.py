@@ -56,7 +56,7 @@ def _trace(function: Callable[..., Any], device: torch.device, name: str) -> Tra
         raise TypeError(f"{name} is a {type(function).__name__}; expected a function")
     if is_dynamo_compiling():
         start = callers.count_followed()
-        traced = _watched(function, device, name)[0]
+        traced = internals.with_passing_effects(_watched, function, device, name)[0]
         if objection := callers.objection_to_followed(start):
             raise Unsupported(f"{name} cannot be lowered: it uses {objection}")
         return _on_device(traced, device, name)

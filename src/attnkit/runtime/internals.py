@@ -55,6 +55,11 @@ def while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def with_passing_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """While compiling: a call whose side effects end with it. Inside a checkpoint they would otherwise be refused."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
 def followed_code() -> list[CodeType]:
     """For a function marked `while_compiling`: the code of each call that torch.compile has followed so far."""
     return torch._guards.TracingContext.get().traced_code
