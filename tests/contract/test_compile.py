@@ -185,6 +185,8 @@ class Module(torch.nn.Module):
 def test_export(make, tmp_path):
     function, inputs = make(133)
     _, longer = make(261)
+    if make is triangle:  # PyTorch 2.10 loads no program at all that has a padded input of five axes.
+        inputs, longer = ([x.contiguous() for x in each] for each in (inputs, longer))
     sizes = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis in range(x.dim()) if x.shape[axis] != y.shape[axis]}
         for x, y in zip(inputs, longer, strict=True)
