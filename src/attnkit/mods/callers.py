@@ -77,7 +77,7 @@ def own_backward(function: type) -> str:
     return f"the autograd.Function {function.__name__}, whose backward would be lost; use x + (f(x) - x).detach()"
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for x in base.__subclasses__():
         yield x
         yield from _subclasses(x)
