@@ -2,17 +2,20 @@
 
 import functools
 import io
+import math
 
 import pytest
 import torch
 from support.compare import assert_same, differentiate
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import attnkit
 from attnkit import reference
 from attnkit.ops.attention.schemas import LATER_TENSORS
 
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+IS_NEW = torch.__version__ >= "2.13"  # An older torch.compile fixes a float that Python computes with.
 
 
 class Layer(torch.nn.Module):
@@ -34,6 +37,17 @@ def inputs(length=40):
 
 def assert_alike(got, want):
     assert_same({name: x.to(DTYPE) for name, x in got.items()}, {name: x.to(DTYPE) for name, x in want.items()})
+
+
+def test_torch_compile_inside_a_checkpoint():
+    layer, x = Layer(), inputs()
+    dout = torch.randn_like(x["q"])
+
+    def step(q, k, v, table):
+        return checkpoint(layer, q, k, v, table, use_reentrant=False)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_alike(differentiate(compiled, x, dout), differentiate(layer, x, dout))
 
 
 def test_torch_compile_follows_lengths_and_numbers():
@@ -106,8 +120,10 @@ def test_torch_compile_stops_compiling_for_new_floats():
     counter = CompileCounterWithBackend("inductor" if DEVICE == "cuda" else "aot_eager")
 
     def attend(cap, slope, q):
+        step = slope / math.sqrt(cap) if IS_NEW else slope
+
         def function(s, b, h, i, j):
-            return cap * torch.tanh(s / cap) + table[h, j % 32] * 0.5 - (slope / 2) * (i - j).abs()
+            return cap * torch.tanh(s / cap) + table[h, j % 32] * 0.5 - step * (i - j).abs()
 
         return attnkit.attention(q, k, v, score_mod=function, return_lse=True)
 
