@@ -62,6 +62,21 @@ def test_the_paged_name_is_refused_outside_continuous_batching(device):
         model(torch.tensor(prompts[:1], device=device))
 
 
+@pytest.mark.filterwarnings("ignore:this model computes with its attention mask")
+def test_a_model_that_picks_keys_for_each_query(device):
+    sizes = SIZES | {"num_key_value_heads": 4, "head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+    sizes |= {"v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16, "index_head_dim": 16, "index_topk": 5}
+    config = transformers.AutoConfig.for_model("deepseek_v32", **sizes, pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
+    tokens = torch.randint(2, 97, (2, 20), device=device)
+    tokens[1, :6] = 0
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    want = model.generate(tokens, attention_mask=tokens != 0, **options).logits
+    model.set_attn_implementation("attnkit")
+    got = model.generate(tokens, attention_mask=tokens != 0, **options).logits
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=0)
+
+
 def test_the_example(device):
     """The cache is too small for all at once, so requests wait and pages are used again."""
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve.py"))

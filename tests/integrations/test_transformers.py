@@ -402,9 +402,9 @@ def test_positions_are_read_once_for_all_layers(models, tokens, device, monkeypa
     assert 0 < counts[0] == counts[1]
 
 
-def test_keys_picked_for_each_query_are_refused(models, tokens):
+def test_blocks_picked_for_each_query_are_refused(models, tokens):
     with pytest.raises(ValueError, match="picks keys for each query"):
-        models("llama")[0](tokens, indices=True)
+        models("llama")[0](tokens, block_indices=True)
 
 
 @pytest.mark.parametrize("queries", [1, 5])

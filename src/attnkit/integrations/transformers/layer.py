@@ -45,10 +45,12 @@ def attend(
     As in eager attention, a mask has the last word: `is_causal` and `sliding_window` count only without one.
     """
     if indices is not None or block_indices is not None:
-        raise ValueError(
-            f"{type(module).__name__} picks keys for each query (indices or block_indices), which attnkit does not "
-            "offer; use attn_implementation='sdpa'"
-        )
+        if indices is None or block_indices is not None or attention_mask is None or cu_seq_lens_q is not None:
+            raise ValueError(
+                f"{type(module).__name__} picks keys for each query, which attnkit takes only as indices, with a mask "
+                "and without cu_seq_lens_q; use attn_implementation='sdpa'"
+            )
+        attention_mask = _only_picked(attention_mask, indices, key.shape[2])
     batch, queries, keys = key.shape[0], query.shape[2], key.shape[2]
     if query.shape[0] == 1 and batch != 1:  # learned queries that the batch shares
         query = query.expand(batch, -1, -1, -1)
@@ -112,6 +114,17 @@ def attend(
     if sinks is not None:
         return _attend_with_row_sinks(q, k, v, sinks, options, weights)
     return attend_with_weights(q, k, v, options) if weights else (attention(q, k, v, **options), None)
+
+
+def _only_picked(mask: Tensor, indices: Tensor, keys: int) -> Tensor:
+    """The mask by which a model chose its `indices`, (B, Sq, K), with the other keys hidden too.
+
+    These models give each head keys of its own, so `Pattern.from_indices` would fill one row of each tile.
+    """
+    mask = mask.elements() if isinstance(mask, LazyMask) else mask
+    picked = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool)
+    picked = picked.scatter_(-1, indices.long().where(indices >= 0, keys), True)[:, None, :, :keys]
+    return mask & picked if mask.dtype == torch.bool else mask.where(picked, -torch.inf)
 
 
 def _attend_with_row_sinks(
