@@ -218,7 +218,8 @@ def _tokens(view: View, name: str, layout: str, rank: int) -> View:
     if len(view.shape) != rank:
         axes = {"bshd": "(..., S, H, D)", "bhsd": "(..., H, S, D)", "thd": "(total, H, D)"}[layout]
         raise ValueError(f"{name} has shape {view.shape}; layout {layout!r} expects {rank} dimensions, {axes}")
-    if not 1 <= view.shape[-1] <= (widest := MAX_HEAD_SIZE if name.startswith("v") else MAX_KEY_SIZE):
+    widest = MAX_HEAD_SIZE if name.startswith("v") else MAX_KEY_SIZE
+    if not 1 <= view.shape[-1] <= widest:
         raise ValueError(f"{name} has head size {view.shape[-1]}; expected 1 to {widest}")
     if (length := by_head(view, layout).shape[-2]) > MAX_LENGTH:
         raise ValueError(f"{name} has {length} tokens; expected at most {MAX_LENGTH}")
