@@ -22,7 +22,7 @@ from attnkit.backends.hopper.backward_wide_dq import plan_dq
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, open_outbox
 from attnkit.backends.hopper.staged_terms import open_term, term_maps
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, mappable, staged, token_map
-from attnkit.backends.hopper.tuning import backward_tiles, dq_tiles, width_of
+from attnkit.backends.hopper.tuning import backward_tiles, dq_tiles, is_lean, width_of
 from attnkit.backends.hopper.wgmma import WIDEST, constant, spans_from, spans_of
 from attnkit.backends.hopper.work_queue import TileCounter, open_queue, tile_counter
 from attnkit.backends.side_kernels.longest_first import longest_first
@@ -128,7 +128,7 @@ def _plan_pass(
             STAGES=gl.constexpr(tiles.stages),
             BANDS=gl.constexpr(tiles.bands),
             OUTBOX=gl.constexpr(tiles.outbox),
-            LOOPS=gl.constexpr(tiles.loops if stats.CENTRED.value else 1),
+            LOOPS=gl.constexpr(2 if stats.CENTRED.value and is_lean(problem) else 1),
             SUMMED=gl.constexpr(summed),
             PAIRED=gl.constexpr(0 < problem.options.block_k < tiles.keys),
         )

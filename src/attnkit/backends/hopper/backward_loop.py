@@ -89,10 +89,10 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
             walk = walk_of(call, sequence, work, head)
             keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
             for COPY in gl.static_range(call.LOOPS):
-                steps = walk.last - walk.first
+                steps, own = walk.last - walk.first, keys
                 if call.LOOPS == 2:
                     steps = gl.where(keys.has_offset == COPY, steps, 0)
-                own = Keys(keys.head, start, stop, keys.mask, gl.to_tensor(COPY == 1)) if call.LOOPS == 2 else keys
+                    own = Keys(keys.head, start, stop, keys.mask, gl.to_tensor(COPY == 1))
                 for index in range(steps):
                     tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
                     step = Step(tile, flags, at_edge(walk, walk.last - 1 - index) | holed)

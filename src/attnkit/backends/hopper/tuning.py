@@ -50,7 +50,6 @@ class BackwardTiles(NamedTuple):
     """The spans of k, and of v, that are kept in registers."""
     bands: int = 1
     """More than 1 stores q and k as that many bands."""
-    loops: int = 1
 
 
 FORWARD = {
@@ -146,6 +145,11 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
         return BANDED_BACKWARD
     is_full = staged_bytes(problem) or (problem.additive and width_of(problem) == 128)
     return (BACKWARD_WITH_TERMS if is_full else BACKWARD)[width_of(problem)]
+
+
+def is_lean(problem: Problem) -> bool:
+    """Whether the backward's loop is so tight that a branch in it shows."""
+    return width_of(problem) <= 128 and problem.features <= PLAIN | RANGES
 
 
 def dq_tiles(problem: Problem) -> ForwardTiles:
