@@ -201,6 +201,12 @@ def building_plans(machine):
     return [
         *(plan_for(gpu.evaluate_rule, tensors, settings | {"packs": packs}, machine) for packs in (False, True)),
         plan_for(gpu.sort_ranges, {"starts": ints(S, 2), "ends": ints(S, 2)}, {"keys": S}, machine),
+        plan_for(
+            gpu.pack_ranges,
+            {"starts": ints(S, 9), "ends": ints(S, 9), "blocks": tensors["blocks"]},
+            {"keys": S},
+            machine,
+        ),
         plan_for(gpu.pack_blocks, {"kept": empty(9, 128, 128, dtype=torch.bool)}, {}, machine),
         plan_for(gpu.list_slots, {"slots": ints(16, 16)}, {}, machine),
     ]

@@ -164,6 +164,8 @@ def _sparsity(value: Any, name: str, tensors: Tensors, settings: Settings) -> No
     if not isinstance(value, Sparsity):
         raise TypeError(f"sparsity is a {type(value).__name__}; expected an attnkit.sparse.Pattern")
     tensors.update(value._tensors)
+    if "tile_bits" in tensors and "range_starts" in tensors:  # They say the same, and bits are quicker to read.
+        del tensors["range_starts"], tensors["range_ends"]
     settings.update(block_q=value.block_q, block_k=value.block_k)
     if value.lengths is not None:
         settings["pattern_queries"], settings["pattern_keys"] = value.lengths

@@ -24,7 +24,7 @@ MOST_PIXELS = 1024
 
 
 class Pattern(Sparsity):
-    """The `sparsity` of an attention call. Any number of calls may use one. Only `from_function` reads the device.
+    """The `sparsity` of an attention call. Any number of calls may use one. Building one seldom reads the device.
 
     Its leading axes broadcast to (..., H), where H counts query heads. NQ and NK count blocks; the last may be short.
     """
@@ -89,6 +89,8 @@ class Pattern(Sparsity):
     def from_ranges(cls, starts: Tensor, ends: Tensor, keys: int) -> "Pattern":
         """Query i keeps key j if start <= j < end for any of its R spans. These may overlap, be empty or stick out.
 
+        On a GPU, more than two spans are turned into bits, for which one count is read from the device.
+
         Args:
             starts, ends: (..., H, Sq, R), or broadcast to each other. They are copied.
             keys: Sk.
@@ -98,8 +100,10 @@ class Pattern(Sparsity):
         _check_spans(starts, ends)
         starts, ends = torch.broadcast_tensors(starts, ends)
         starts, ends = (x.clamp(0, keys).int().contiguous() for x in (starts, ends))
-        spans = {"range_starts": starts, "range_ends": ends}
-        return cls._of_slots(sort_ranges(starts, ends, keys), spans, _length(starts.shape[-2], "Sq"), keys)
+        slots, spans = sort_ranges(starts, ends, keys), {"range_starts": starts, "range_ends": ends}
+        if packed := rules.bits_of_ranges(starts, ends, keys, slots):
+            slots, spans["tile_slots"], spans["tile_bits"] = packed[0], *packed
+        return cls._of_slots(slots, spans, _length(starts.shape[-2], "Sq"), keys)
 
     @classmethod
     def from_function(
@@ -160,7 +164,7 @@ class Pattern(Sparsity):
 
     @property
     def bits(self) -> tuple[Tensor, Tensor] | None:
-        """Copies of each block's slot, (..., H, NQ, NK), and of the slots, or None unless it is from a function.
+        """Copies of each block's slot, (..., H, NQ, NK), and of the slots, or None unless it has bits.
 
         The slots are int32 (slots, 2, 128, 4): a row of 128 bits for each query, lowest first, then one for each key.
         """
@@ -222,7 +226,7 @@ class Pattern(Sparsity):
         if self.indices is not None:
             return f"Pattern(indices {tuple(model.shape)})"
         if self.lengths is not None:
-            kind = "function" if "tile_bits" in self._tensors else "ranges"
+            kind = "ranges" if "range_starts" in self._tensors else "function"
             return f"Pattern({kind} {(*model.shape[:-2], *self.lengths)})"
         kind, shape = ("lists", model.shape[:-1]) if self.block_map is None else ("block map", model.shape)
         return f"Pattern({kind} {tuple(shape)}, block_q={self.block_q}, block_k={self.block_k})"

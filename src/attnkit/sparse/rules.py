@@ -16,7 +16,7 @@ from attnkit.mods.graph import LIMIT
 from attnkit.mods.symbols import AS_NUMBER, BRANCH, Unsupported, name_of
 from attnkit.ops.checks import INDICES
 from attnkit.ops.define import PLAIN
-from attnkit.ops.patterns.operators import evaluate_rule, has_kernels, pack_blocks
+from attnkit.ops.patterns.operators import evaluate_rule, has_kernels, pack_blocks, pack_ranges
 from attnkit.ops.selection.cpu import block_total
 from attnkit.problem import EMPTY, FULL, MIXED, SIDE
 from attnkit.runtime import internals
@@ -27,6 +27,8 @@ BlockList = tuple[Tensor, Tensor]
 
 CPU_CHUNK, GPU_CHUNK = 2**7, 2**11
 """The blocks that PyTorch evaluates at a time. An int64 for each of their scores takes 16 MiB, or 256 MiB."""
+FEW_SPANS = 2
+"""Each costs a partial block about an eighth of its time."""
 LOWERED = (torch.bool, torch.uint8, *INDICES, torch.bfloat16, torch.float16, torch.float32)
 """The dtypes that a lowered rule may capture. It has no fp64."""
 
@@ -52,10 +54,9 @@ def evaluate(rule: Rule, kinds: Tensor | None = None) -> tuple[Tensor, Tensor]:
     It reads one count from the device. Where that cannot be done, every block gets a slot.
     """
     blocks = torch.arange(math.prod(rule.shape()), device=rule.device)
-    is_plain = not (torch.compiler.is_compiling() or internals.is_watched()) and _has_memory(blocks)
-    if is_plain:
+    if _is_plain(blocks):
         rule = rule._replace(lowered=_lowered(rule))
-    if not is_plain or (blocks.is_cuda and internals.is_capturing()):
+    if not _is_readable(blocks):
         slots, bits = _pack(rule, blocks)
         slots = slots.view(rule.shape())
         return slots if kinds is None else slots.where(kinds == MIXED, kinds), bits
@@ -63,6 +64,17 @@ def evaluate(rule: Rule, kinds: Tensor | None = None) -> tuple[Tensor, Tensor]:
     blocks = (kinds == MIXED).nonzero()[:, 0]
     slots, bits = _pack(rule, blocks)
     return kinds.index_put((blocks,), slots).view(rule.shape()), bits
+
+
+def bits_of_ranges(starts: Tensor, ends: Tensor, keys: int, kinds: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Slots and bits, where the kernels would otherwise go through many spans in each partial block."""
+    if starts.shape[-1] <= FEW_SPANS or not (_is_readable(kinds) and has_kernels(kinds.device)):
+        return None
+    blocks = (kinds.flatten() == MIXED).nonzero()[:, 0]
+    if not len(blocks):
+        return None
+    slots, bits = pack_ranges(starts, ends, keys, blocks)
+    return kinds.flatten().index_put((blocks,), slots).view(kinds.shape), bits
 
 
 def evaluate_listed(
@@ -92,6 +104,14 @@ def as_map(listed: BlockList, shape: tuple[int, ...]) -> Tensor:
     live = torch.arange(columns.shape[-1], device=count.device) < count[..., None]
     columns = columns.long().where(live & (columns >= 0) & (columns < shape[-1]), shape[-1])
     return count.new_zeros((*shape[:-1], shape[-1] + 1), dtype=torch.bool).scatter(-1, columns, True)[..., :-1]
+
+
+def _is_plain(x: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or internals.is_watched()) and _has_memory(x)
+
+
+def _is_readable(x: Tensor) -> bool:
+    return _is_plain(x) and not (x.is_cuda and internals.is_capturing())
 
 
 def _has_memory(x: Tensor) -> bool:

@@ -162,7 +162,12 @@ def _step(
         meet(FIRST_TURN + (count & 1), 256)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        sent = _send_dq(call, shared, keys, count, sent, warpgroup_mma_wait(len(next_dk), deps=[next_dq]), GROUP)
+        dq = warpgroup_mma_wait(len(next_dk), deps=[next_dq])
+        if call.stats.CENTRED and GROUP == 0 and keys.has_offset:
+            excess = gl.max(warpgroup_mma_wait(0, deps=[_start_excess(shared, count)]), 1)
+            sent = _send_dq(call, shared, sent, dq, excess)
+        else:
+            sent = _send_dq(call, shared, sent, dq, None)
     else:
         if call.BANDS == 1:
             next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
@@ -220,39 +225,41 @@ def _whole_dq(
     """This consumer's pieces of the step's dq, with nothing else under way."""
     if call.pieces.COUNT == 2 or count & 1 == GROUP:
         meet(FIRST_TURN + (count & 1), 256)
-        if call.BANDS > 1:
-            for band in range(call.BANDS):  # Unrolled, two pieces would want registers at once.
-                dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, band)])
-                sent = _send_dq(call, shared, keys, count, sent, dq, band)
+        FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
+        if call.stats.CENTRED and FIRST == 0 and keys.has_offset:
+            next_excess = _start_excess(shared, count)
+            next_dq = _start_dq(call, shared, count, FIRST)
+            excess = gl.max(warpgroup_mma_wait(2, deps=[next_excess]), 1)
+            sent = _send_dq(call, shared, sent, warpgroup_mma_wait(0, deps=[next_dq]), excess)
         else:
-            PIECE: gl.constexpr = GROUP % call.pieces.COUNT
-            dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, PIECE)])
-            sent = _send_dq(call, shared, keys, count, sent, dq, PIECE)
+            dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, FIRST)])
+            sent = _send_dq(call, shared, sent, dq, None)
+        if call.BANDS > 1:
+            for band in range(1, call.BANDS):  # Unrolled, two pieces would want registers at once.
+                dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, band)])
+                sent = _send_dq(call, shared, sent, dq, None)
     return sent
 
 
 @gluon.jit
+def _start_excess(shared: BackwardShared, count: gl.tensor) -> Any:
+    """Issues the sums of the rows of ds, for `centring.py`. They go out with the first piece of dq."""
+    runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
+    sums = gl.zeros([64, 8], gl.float32, result_layout(8))
+    for run in gl.static_range(8):
+        ds = runs.index((count & 1) * 8 + run).permute((1, 0))
+        sums = warpgroup_mma(ds, shared.ones.permute((1, 0)), sums, use_acc=run > 0, is_async=True)
+    return sums
+
+
+@gluon.jit
 def _send_dq(
-    call: BackwardCall,
-    shared: BackwardShared,
-    keys: Keys,
-    count: gl.tensor,
-    sent: gl.tensor,
-    dq: gl.tensor,
-    piece: gl.base_value,
+    call: BackwardCall, shared: BackwardShared, sent: gl.tensor, dq: gl.tensor, excess: gl.tensor
 ) -> gl.tensor:
-    """With the first piece go the sums of the rows of ds, where `centring.py` needs them."""
     reserve(shared.outbox, sent)
-    if call.stats.CENTRED and piece == 0 and keys.has_offset:
-        runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
-        sums = gl.zeros([64, 8], gl.float32, result_layout(8))
-        for run in gl.static_range(8):
-            ds = runs.index((count & 1) * 8 + run).permute((1, 0))
-            sums = warpgroup_mma(ds, shared.ones.permute((1, 0)), sums, use_acc=run > 0, is_async=True)
-        outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
-        outgoing_excess(shared, sent).store(gl.max(warpgroup_mma_wait(0, deps=[sums]), 1))
-    else:
-        outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
+    outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
+    if excess is not None:
+        outgoing_excess(shared, sent).store(excess)
     send(shared.outbox, sent)
     return sent + 2
 

@@ -149,7 +149,7 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
 
 def is_lean(problem: Problem) -> bool:
     """Whether the backward's loop is so tight that a branch in it shows."""
-    return width_of(problem) <= 128 and problem.features <= PLAIN | RANGES
+    return width_of(problem) <= 128 and problem.features <= PLAIN | RANGES | {"score_shift"}
 
 
 def dq_tiles(problem: Problem) -> ForwardTiles:

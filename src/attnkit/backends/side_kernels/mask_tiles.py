@@ -62,7 +62,7 @@ def pack_mask(plan: Plan, mask: View, slots: View, bits: View | None, block_map:
 @triton.jit
 def kind_of(kept: tl.tensor) -> tl.tensor:
     """FULL, EMPTY or MIXED, for a block of bools."""
-    count = tl.sum(tl.sum(kept.to(tl.int32), 1), 0)
+    count = tl.sum(kept.to(tl.int32))
     return tl.where(count == 0, EMPTY, tl.where(count == SIDE * SIDE, FULL, MIXED))
 
 

@@ -41,5 +41,13 @@ def evaluate_rule(plan: Plan, views: dict[str, View], settings: Settings) -> lis
     return [slots, bits]
 
 
+def pack_ranges(plan: Plan, views: dict[str, View], settings: Settings) -> list[View]:
+    starts, ends, blocks = map(plan.contiguous, views.values())
+    slots, bits = plan.empty(blocks.shape, torch.int32), plan.zeros(bits_shape(MIXED + blocks.shape[0]), torch.int32)
+    extent = (starts.shape[-2], settings["keys"], starts.shape[-1])
+    launch(plan, kernels.pack_ranges, blocks.shape[0], starts, ends, blocks, slots, bits, *extent, num_warps=8)
+    return [slots, bits]
+
+
 def list_slots(plan: Plan, views: dict[str, View], settings: Settings) -> list[View]:
     return [list_blocks(plan, side) for side in (views["slots"], views["slots"].swap(-1, -2))]

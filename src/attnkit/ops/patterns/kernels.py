@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.partial_tiles import EMPTY, FULL, MIXED, SIDE, span_bits
-from attnkit.backends.common.positions import across, down, unsplit
+from attnkit.backends.common.positions import Axis
 from attnkit.backends.side_kernels.mask_tiles import kind_of, store_bits, store_constant_slots
 from attnkit.mods.emit import Mod
 
@@ -52,17 +52,46 @@ def evaluate_rule(
     queries: tl.tensor,
     keys: tl.tensor,
 ) -> None:
-    """A program takes one of `blocks`. The last query and key stand in for those past the end."""
-    own, rows, columns = tl.program_id(0), tl.cdiv(queries, SIDE), tl.cdiv(keys, SIDE)
-    block, offsets = tl.load(blocks + own).to(tl.int32), tl.arange(0, SIDE)
-    query = unsplit(down(0, tl.minimum(block // columns % rows * SIDE + offsets, queries - 1)))
-    key = unsplit(across(0, tl.minimum(block % columns * SIDE + offsets, keys - 1)))
-    plane = block // columns // rows
-    kept = (
-        tl.where(mod.FUNCTION(mod, 0.0, plane // heads, plane % heads, query, key), 1, tl.zeros([SIDE, SIDE], tl.int32))
-        != 0
-    )
-    slot = kind_of(kept)
+    """A program takes one of `blocks`."""
+    if bits is None:  # Threads take the last axes, so each holds 8 x 8 scores, and reads little for them.
+        rows = tl.arange(0, 8)[:, None, None, None] * 16 + tl.arange(0, 16)[None, None, :, None]
+        columns = tl.arange(0, 8)[None, :, None, None] * 16 + tl.arange(0, 16)[None, None, None, :]
+    else:
+        rows, columns = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    plane, i, j = _open_block(blocks, queries, keys, rows, columns)
+    kept = mod.FUNCTION(mod, 0.0, plane // heads, plane % heads, Axis(i, i, i * 0), Axis(j, j, j * 0))
+    _store_block(slots, bits, tl.where(kept, 1, (rows + columns) * 0) != 0)
+
+
+@triton.jit
+def pack_ranges(
+    starts: tl.tensor,
+    ends: tl.tensor,
+    blocks: tl.tensor,
+    slots: tl.tensor,
+    bits: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    spans: tl.tensor,
+) -> None:
+    plane, i, j = _open_block(blocks, queries, keys, tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :])
+    origins, kept = (plane.to(tl.int64) * queries + i) * spans, i + j < 0
+    for span in range(spans):
+        kept |= (tl.load(starts + origins + span) <= j) & (j < tl.load(ends + origins + span))
+    _store_block(slots, bits, kept)
+
+
+@triton.jit
+def _open_block(blocks: tl.tensor, queries: tl.tensor, keys: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tuple:
+    """The plane of this program's block, and its positions. The last query and key stand in for those past the end."""
+    block, down, across = tl.load(blocks + tl.program_id(0)).to(tl.int32), tl.cdiv(queries, SIDE), tl.cdiv(keys, SIDE)
+    i = tl.minimum(block // across % down * SIDE + rows, queries - 1)
+    return block // across // down, i, tl.minimum(block % across * SIDE + columns, keys - 1)
+
+
+@triton.jit
+def _store_block(slots: tl.tensor, bits: tl.tensor, kept: tl.tensor) -> None:
+    own, slot = tl.program_id(0), kind_of(kept)
     if bits is not None:
         if slot == MIXED:
             slot += own

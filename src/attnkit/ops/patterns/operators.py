@@ -76,6 +76,11 @@ def evaluate_rule(rule: Traced, blocks: Tensor, heads: int, queries: int, keys: 
     return _launch("evaluate_rule", tensors, settings)
 
 
+def pack_ranges(starts: Tensor, ends: Tensor, keys: int, blocks: Tensor) -> Results:
+    """The same for blocks of the ranges that `sort_ranges` took."""
+    return _launch("pack_ranges", {"starts": starts, "ends": ends, "blocks": blocks}, {"keys": keys})
+
+
 def _fake_list_slots(slots: Tensor) -> Results:
     return [x.new_empty((*x.shape[:-1], 2 * x.shape[-1] + 1)) for x in (slots, slots.mT)]
 
