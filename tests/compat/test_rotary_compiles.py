@@ -46,7 +46,7 @@ def check_kernels():
             assert set(re.findall(r"LDG\.E\S*", code)) == {"LDG.E.128"}
         assert kernel(HOPPER, (7, 33, 5, 96), 24, interleaved, dtype) is compiled, "a new shape compiled a new kernel"
         packed = cuobjdump(kernel(HOPPER, (5000, 8, 128), 64, interleaved), "-sass")
-        assert packed.count("STG.E.128") == 4 and ".U16" not in "".join(re.findall(r"(?:LD|ST)G\.E\S*", packed))
+        assert packed.count("STG.E.128") == 2 and ".U16" not in "".join(re.findall(r"(?:LD|ST)G\.E\S*", packed))
     kernel(Machine("hip", "gfx942", 304), (5000, 8, 128), 32, True)
 
 

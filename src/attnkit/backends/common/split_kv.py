@@ -54,9 +54,9 @@ def is_decode(problem: Problem) -> bool:
     if problem.sparse or problem.options.num_splits:
         return not problem.sparse
     queries, keys = mean_lengths(problem)
-    if queries <= (16 if problem.packed else 64) and keys >= 2 * queries:
-        return True
-    return 2 * problem.batch * problem.heads * cdiv(queries, 128) <= problem.machine.processors and keys >= 512
+    is_idle = 2 * problem.batch * problem.heads * cdiv(queries, 128) <= problem.machine.processors
+    fewest = 2048 if problem.options.dropout_p else 512  # Training is mostly eager, where a merge's launch shows.
+    return (queries <= (16 if problem.packed else 64) and keys >= 2 * queries) or (is_idle and keys >= fewest)
 
 
 def packs_heads(problem: Problem) -> bool:

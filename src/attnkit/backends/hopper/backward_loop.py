@@ -2,6 +2,8 @@
 
 dk and dv stay in registers. The two warpgroups swap their ds through shared memory, so that each can form a piece of dq
 over the keys of both. Above a head size of 128 the step is that of `backward_wide_dkdv.py`.
+
+No product may stand in both arms of a branch: ptxas 12.8 then works out its descriptors in only one of them.
 """
 
 from typing import Any
@@ -103,7 +105,9 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
                     elif not call.PAIRED or (flags & FIRST_HALF != 0 if GROUP == 0 else flags != FIRST_HALF + PARTIAL):
                         dk, dv, sent = _step(call, shared, own, k_held, v_held, dk, dv, step, count, sent, GROUP)
                     else:
-                        sent = _skip(call, shared, own, count, sent, GROUP)
+                        _skip(call, shared, count, GROUP)
+                    if call.KEYS == 128 and (call.pieces.COUNT != 2 or call.PAIRED):
+                        sent = _whole_dq(call, shared, own, count, sent, GROUP)
                     count += 1
         release(shared.keys, work_count)
         is_sound = gl.to_tensor(sequence_verdict(call.batch, sequence))
@@ -156,18 +160,13 @@ def _step(
     ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
     ds = modify_backward(ds, call.terms, chain).to(dout.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
-    if call.pieces.COUNT == 2:  # dq goes before dk, and is on its way out while that is summed.
+    if call.pieces.COUNT == 2 and not call.PAIRED:  # dq goes before dk, and is on its way out while that is summed.
         _share(call, shared, ds, count, GROUP)
         next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         meet(FIRST_TURN + (count & 1), 256)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        dq = warpgroup_mma_wait(len(next_dk), deps=[next_dq])
-        if call.stats.CENTRED and GROUP == 0 and keys.has_offset:
-            excess = gl.max(warpgroup_mma_wait(0, deps=[_start_excess(shared, count)]), 1)
-            sent = _send_dq(call, shared, sent, dq, excess)
-        else:
-            sent = _send_dq(call, shared, sent, dq, None)
+        sent = _send_dq(call, shared, keys, count, sent, next_dq, GROUP == 0, len(next_dk))
     else:
         if call.BANDS == 1:
             next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
@@ -177,22 +176,17 @@ def _step(
         dv = finished(next_dv)
     dk = finished(next_dk)
     release(shared.queries, count)
-    if call.pieces.COUNT != 2:
-        sent = _whole_dq(call, shared, keys, count, sent, GROUP)
     return dk, dv, sent
 
 
 @gluon.jit
-def _skip(
-    call: BackwardCall, shared: BackwardShared, keys: Keys, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
-) -> gl.tensor:
+def _skip(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: gl.constexpr) -> None:
     """A step that the pattern keeps only for the other warpgroup's keys."""
     receive(shared.queries, count)
     release(shared.queries, count)
     skip_term(shared.bias, count)
     skip_term(shared.mask, count)
     _share(call, shared, gl.zeros([64, 64], shared.dout.dtype, SCORES), count, GROUP)
-    return _whole_dq(call, shared, keys, count, sent, GROUP)
 
 
 @gluon.jit
@@ -226,40 +220,35 @@ def _whole_dq(
     if call.pieces.COUNT == 2 or count & 1 == GROUP:
         meet(FIRST_TURN + (count & 1), 256)
         FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
-        if call.stats.CENTRED and FIRST == 0 and keys.has_offset:
-            next_excess = _start_excess(shared, count)
-            next_dq = _start_dq(call, shared, count, FIRST)
-            excess = gl.max(warpgroup_mma_wait(2, deps=[next_excess]), 1)
-            sent = _send_dq(call, shared, sent, warpgroup_mma_wait(0, deps=[next_dq]), excess)
-        else:
-            dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, FIRST)])
-            sent = _send_dq(call, shared, sent, dq, None)
+        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, FIRST), FIRST == 0, 0)
         if call.BANDS > 1:
             for band in range(1, call.BANDS):  # Unrolled, two pieces would want registers at once.
-                dq = warpgroup_mma_wait(0, deps=[_start_dq(call, shared, count, band)])
-                sent = _send_dq(call, shared, sent, dq, None)
+                sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, band), False, 0)
     return sent
 
 
 @gluon.jit
-def _start_excess(shared: BackwardShared, count: gl.tensor) -> Any:
-    """Issues the sums of the rows of ds, for `centring.py`. They go out with the first piece of dq."""
-    runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
-    sums = gl.zeros([64, 8], gl.float32, result_layout(8))
-    for run in gl.static_range(8):
-        ds = runs.index((count & 1) * 8 + run).permute((1, 0))
-        sums = warpgroup_mma(ds, shared.ones.permute((1, 0)), sums, use_acc=run > 0, is_async=True)
-    return sums
-
-
-@gluon.jit
 def _send_dq(
-    call: BackwardCall, shared: BackwardShared, sent: gl.tensor, dq: gl.tensor, excess: gl.tensor
+    call: BackwardCall,
+    shared: BackwardShared,
+    keys: Keys,
+    count: gl.tensor,
+    sent: gl.tensor,
+    next_dq: gl.base_value,
+    IS_FIRST: gl.constexpr,
+    NEWER: gl.constexpr,
 ) -> gl.tensor:
+    """With the first piece go the sums of the rows of ds, where `centring.py` needs them."""
     reserve(shared.outbox, sent)
+    if call.stats.CENTRED and IS_FIRST and keys.has_offset:
+        runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
+        sums = gl.zeros([64, 8], gl.float32, result_layout(8))
+        for run in gl.static_range(8):
+            ds = runs.index((count & 1) * 8 + run).permute((1, 0))
+            sums = warpgroup_mma(ds, shared.ones.permute((1, 0)), sums, use_acc=run > 0, is_async=True)
+        outgoing_excess(shared, sent).store(gl.max(warpgroup_mma_wait(0, deps=[sums]), 1))
+    dq = warpgroup_mma_wait(NEWER, deps=[next_dq])
     outgoing_piece(shared.outbox, sent, call.pieces.WIDTH).store(in_register_order(dq))
-    if excess is not None:
-        outgoing_excess(shared, sent).store(excess)
     send(shared.outbox, sent)
     return sent + 2
 

@@ -13,8 +13,8 @@ from attnkit.runtime.plan import Plan
 from attnkit.runtime.sizes import cdiv, next_power_of_2
 from attnkit.runtime.view import View
 
-TILE_BYTES = 8192
-"""Four vectors for each thread: enough loads in flight to fill the memory bus, in few enough registers."""
+TILE_BYTES = 4096
+"""Two vectors for each thread: enough loads in flight to fill the memory bus, in few enough registers."""
 
 
 def rotate(plan: Plan, rotation: Rotation[View]) -> None:
