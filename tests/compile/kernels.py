@@ -12,6 +12,7 @@ import sys
 import tempfile
 
 import torch
+from descriptors import stale_descriptors
 
 from attnkit.functional.arguments import parse
 from attnkit.mods import trace_mask_mod
@@ -224,6 +225,7 @@ def describe(launch):
         found |= {
             "products": len(re.findall(r"[HQ]GMMA", code)),
             "waits": code.count("WARPGROUP.DEPBAR"),
+            "stale": stale_descriptors(code) if kernel.name.startswith("hopper_") else [],
             "surprise": launch.surprise(),
         }
     return found

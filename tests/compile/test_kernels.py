@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from compile.descriptors import stale_descriptors
 
 pytest.importorskip("triton")
 
@@ -34,7 +35,7 @@ def compiled(card, backend, *calls):
     for kernel in kernels:
         assert kernel["shared"] <= kernel["limit"], kernel
         if card.startswith("sm_"):  # What `CudaCall` relies on.
-            assert kernel["surprise"] is None, kernel
+            assert kernel["surprise"] is None and not kernel["stale"], kernel
     return kernels
 
 
@@ -47,6 +48,13 @@ def test_the_portable_kernels_fit(card):
 @pytest.mark.parametrize(("card", "call"), [("sm_90", "indices-pages"), ("sm_86", "latent-128")])
 def test_a_latent_cache_fits(card, call):
     assert "portable_forward" in {kernel["name"] for kernel in compiled(card, "triton", call)}
+
+
+@pytest.mark.parametrize(("other_arm", "stale"), [("USGXT.U32 UR6, UR9, 0xe", []), ("UMOV UR8, UR9", [0x50])])
+def test_a_descriptor_that_one_arm_of_a_branch_lacks_is_found(other_arm, stale):
+    lines = ["UMOV UR7, 0x40000040", "@P0 BRA 0x40", "USGXT.U32 UR6, UR9, 0xe", "BRA 0x50", other_arm]
+    lines += ["HGMMA.64x64x16.F32 R24, R8, gdesc[UR4], R24, gsb0", "EXIT"]
+    assert stale_descriptors("".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(lines))) == stale
 
 
 def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():

@@ -3,9 +3,9 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-F = TypeVar("F", bound=Callable[..., Any])
+from attnkit.runtime import internals
 
 handed_back: collections.Counter[tuple[str, str, str]] = collections.Counter()
 """By (library, function, reason). A call in compiled code counts once, when it is traced."""
@@ -26,13 +26,7 @@ def refuse(why: str, **arguments: Any) -> None:
             raise Unserved(name, f"{name} is given, which attnkit does not take: {why}")
 
 
-def untraced(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, less its import of the compiler, which takes seconds."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@untraced  # or the graph would be guarded on the count, and compiled again at each call
+@internals.while_compiling  # or the graph would be guarded on the count, and compiled again at each call
 def count(library: str, function: str, reason: str) -> None:
     handed_back[library, function, reason] += 1
 

@@ -54,8 +54,11 @@ def scaled_dot_product_attention(
         return _give_up("symbolic tracing", tensors, options)
     if query.is_nested or key.is_nested:
         return _give_up("nested tensors", tensors, options)
-    if attn_mask is not None and _sdpa.is_causal_bias(attn_mask) and not _obstacle(tensors[:3]):
-        return _sdpa.scaled_dot_product_attention(*tensors, **options)
+    if attn_mask is not None and _sdpa.is_causal_bias(attn_mask):
+        if not (reason := _obstacle(tensors[:3])):
+            return _sdpa.scaled_dot_product_attention(*tensors, **options)
+        if query.is_cuda:  # There the mask's override picks a kernel itself, and does not call this function again.
+            _hand_back.count("PyTorch", "scaled_dot_product_attention", reason)
     if not compiling and torch.overrides.has_torch_function(tensors):
         # Overrides know this function as `F.scaled_dot_product_attention`, and would not know PyTorch's.
         return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *tensors, **options)
@@ -87,7 +90,7 @@ def _obstacle(tensors: Tensors) -> str | None:
 def obstacle(tensors: Tensors) -> str | None:
     """Why a patch leaves a call on (q, k, v, ...) to PyTorch, whatever its options."""
     q, v = tensors[0], tensors[2]
-    if torch.jit.is_tracing() or _is_exporting():
+    if torch.jit.is_tracing() or internals.is_exporting():
         return "tracing for export"
     if not all(type(x) in PLAIN for x in tensors):
         return "tensor subclasses"
@@ -102,13 +105,7 @@ def obstacle(tensors: Tensors) -> str | None:
     return None
 
 
-@_hand_back.untraced
-def _is_exporting() -> bool:
-    """Traced, this is True under `torch.compile` too, in torch 2.10."""
-    return torch.compiler.is_exporting()
-
-
-@_hand_back.untraced
+@internals.while_compiling
 def _math_is_asked_for() -> bool:
     """cuDNN's flag is left out, since the older `torch.backends.cuda.sdp_kernel` leaves it on."""
     flags = torch.backends.cuda

@@ -296,8 +296,13 @@ def check_buffer(name: str, buffer: Tensor, result: Tensor) -> None:
 
 def laid_out_like(model: Tensor, x: Tensor) -> Tensor:
     """PyTorch promises the strides of `empty_like(model)`. Only an unusual order of axes needs the copy."""
-    if x.stride() == model.stride() or x.shape != model.shape:
+    if x.stride() == model.stride() or x.shape[:-1] != model.shape[:-1]:
         return x
     blank = torch.empty_like(model)
+    if x.shape != model.shape:  # Values of another size get the same order of axes, with the channels last.
+        if torch.compiler.is_compiling():
+            return x
+        order = sorted(range(x.ndim - 1), key=blank.stride, reverse=True)
+        blank = torch.empty_permuted(x.shape, [*order, x.ndim - 1], dtype=x.dtype, device=x.device)
     same = all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), blank.stride(), strict=True))
     return x if same else blank.copy_(x)

@@ -13,9 +13,9 @@ import torch.nn.attention
 from torch import Tensor
 
 from attnkit.compat import _shared
-from attnkit.compat._hand_back import untraced
 from attnkit.compat._hooks import swapped, when_imported
 from attnkit.compat._switch import Switch
+from attnkit.runtime import internals
 
 __all__ = ["patch", "register"]
 
@@ -85,7 +85,7 @@ def _steer_varlen(varlen: Any) -> Iterator[None]:
         return
     their_order = varlen._get_sdp_priority_order
 
-    @untraced
+    @internals.while_compiling
     def flash_first() -> list[int]:
         asked_for = varlen._is_sdp_priority_order_active()
         return their_order() if asked_for else [torch.nn.attention.SDPBackend.FLASH_ATTENTION.value, *their_order()]

@@ -55,6 +55,12 @@ def while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+@while_compiling
+def is_exporting() -> bool:
+    """Traced, PyTorch's own is True under `torch.compile` too, in 2.10 and 2.11."""
+    return torch.compiler.is_exporting()
+
+
 def with_passing_effects(function: Callable[..., Any], *arguments: Any) -> Any:
     """While compiling: a call whose side effects end with it. Inside a checkpoint they would otherwise be refused."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

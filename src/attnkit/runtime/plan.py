@@ -59,8 +59,10 @@ class Plan:
         self.add(lambda slots, tensor: slots.append(tensor), faults.mailbox(self.device).tensor)
         return self._new_slot((1,), torch.int64)
 
-    def counter(self) -> View:
+    def counter(self, in_use: bool) -> View:
         """An int32 zero on an NVIDIA GPU, for one kernel that leaves it as it found it."""
+        if not in_use:
+            return self.unused((1,), torch.int32)
         self.add(lambda slots, device: slots.append(counters_of(device).get()), self.device)
         return self._new_slot((1,), torch.int32)
 

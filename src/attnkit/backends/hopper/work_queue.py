@@ -37,7 +37,7 @@ class TileCounter(NamedTuple):
 
 def tile_counter(plan: Plan, schedule: Schedule, programs: int, ordered: bool = False) -> TileCounter:
     """With `ordered`, a program may wait for any lower tile index, as its holder is sure to be running."""
-    return TileCounter(plan.counter(), int(ordered or schedule.total > programs))
+    return TileCounter(plan.counter(in_use := ordered or schedule.total > programs), int(in_use))
 
 
 @gluon.jit

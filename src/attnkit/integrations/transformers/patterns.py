@@ -13,6 +13,7 @@ from attnkit.integrations.transformers.rules import Band, Rule
 from attnkit.integrations.transformers.strips import pattern_by_strips
 from attnkit.mods import Traced, trace_score_mod
 from attnkit.problem import SIDE, Sparsity
+from attnkit.runtime import internals
 from attnkit.sparse import Pattern
 
 
@@ -78,7 +79,7 @@ def _of_spans(starts: Tensor, ends: Tensor, keys: int) -> Pattern:
 
 def _is_stored() -> bool:
     """A stored program must serve every length, and a pattern's lists would tie it to a number of blocks."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or internals.is_exporting()
 
 
 def kept_apart(options: dict[str, Any], q_documents: Tensor, k_documents: Tensor) -> dict[str, Any]:
