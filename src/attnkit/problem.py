@@ -159,6 +159,17 @@ class Gradients(NamedTuple, Generic[T]):
     delta: T  # rowsum(out * dout), shaped like the LSE
 
 
+class Tangents(NamedTuple, Generic[T]):
+    """A direction in the inputs that have derivatives, or a Hessian's product with one. None is zero, or unwanted."""
+
+    q: T | None = None
+    k: T | None = None
+    v: T | None = None
+    bias: T | None = None
+    sinks: T | None = None
+    """In a product it has each row's share, and is shaped like the LSE."""
+
+
 class Options(NamedTuple):
     """A call's other arguments, each already checked on its own, and the process-wide settings that bear on it."""
 

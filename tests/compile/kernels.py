@@ -17,7 +17,7 @@ from descriptors import stale_descriptors
 from attnkit.functional.arguments import parse
 from attnkit.mods import trace_mask_mod
 from attnkit.ops.attention import operators, planner, rules
-from attnkit.problem import E4M3, Sparsity
+from attnkit.problem import E4M3, Sparsity, Tangents
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import plan_for
 from attnkit.sparse import Pattern
@@ -143,6 +143,17 @@ def training_plans(machine, backend, q, kv, v=None, **given):
     return plans
 
 
+def derivative_plans(machine, q, **given):
+    tensors, settings = operators.as_planned(*parse(q, q, q, given))
+    saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
+    tensors |= {f"tangent_{name}": tensors[name] for name in Tangents._fields if name in tensors}
+    tensors |= {name: x for name, x in saved.items() if x is not None}
+    return [
+        plan_for(planner.tangent, tensors, settings, machine),
+        plan_for(planner.hessian, tensors | {"dout": saved["out"]}, settings | {"want_dbias": True}, machine),
+    ]
+
+
 def decoding_plans(machine, dtype):
     q, pages, new, angles = empty(B, 1, 32, 128), empty(999, 16, 8, 128, dtype=dtype), empty(B, 1, 8, 128), empty(S, 64)
     tensors = {"q": q, "k": pages, "v": pages, "key_end": ints(B), "block_table": ints(B, 128)}
@@ -241,6 +252,9 @@ def launches(machine, backend, call):
         plans = serving_plans(machine, *SERVING[call]())
     elif call == "building":
         plans = building_plans(machine)
+    elif call.startswith("second-"):
+        size, dtype, given = CALLS[call.removeprefix("second-")]()
+        plans = derivative_plans(machine, empty(B, S, H, size, dtype=dtype), **given)
     else:
         size, dtype, given = CALLS[call]()
         q = empty(B, S, H, size, dtype=dtype)

@@ -67,6 +67,11 @@ def test_a_score_function_and_its_gradients_fit(card, call):
     assert "portable_dcaptured" in {kernel["name"] for kernel in compiled(card, "triton", call)}
 
 
+@pytest.mark.parametrize(("card", "call"), [("sm_90", "second-arithmetic"), ("sm_86", "second-plain")])
+def test_forward_mode_and_the_hessian_fit(card, call):
+    assert {kernel["name"] for kernel in compiled(card, "triton", call)} >= {"portable_tangent", "portable_hessian"}
+
+
 @pytest.mark.hopper
 def test_hopper_takes_packed_queries_over_pages():
     (kernel,) = [kernel for kernel in compiled("sm_90", "hopper", "mixed") if kernel["name"] == "hopper_forward"]

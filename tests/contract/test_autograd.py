@@ -72,13 +72,6 @@ def test_an_input_changed_before_the_backward_is_noticed(backend):
         out.sum().backward()
 
 
-def test_double_backward_raises():
-    q, k, v = (x.requires_grad_() for x in CPU.qkv(SHAPE, torch.float32, 8))
-    with pytest.raises(NotImplementedError, match="double backward"):
-        (dq,) = torch.autograd.grad(attnkit.attention(q, k, v).sum(), q, create_graph=True)
-        (dq.square().sum() + q.sum()).backward()  # the second term would let a dq without a graph pass for a constant
-
-
 def test_autocast(backend):
     q, k, v = backend.qkv(TINY)
     dout = random_dout(q, v)

@@ -170,7 +170,7 @@ def test_func_grad_and_batched_output_gradients(backend, make):
     same([x[1] for x in torch.vmap(torch.func.vjp(call, *inputs)[1])(douts)], want)
 
 
-@each((attention, softmax, kvcache, probabilities))
+@each((kvcache, probabilities))
 def test_a_tangent_is_never_dropped(backend, make):
     call, inputs = make(backend)
     for at, x in enumerate(inputs):

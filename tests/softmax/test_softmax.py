@@ -178,13 +178,6 @@ def test_torch_compile(p):
         check(torch.randn(2, rows, 40), p, torch.rand(2, 1, 40) < 0.7, torch.randn(rows, 40), call=compiled)
 
 
-def test_a_second_derivative_raises():
-    x = torch.randn(3, 5, requires_grad=True)
-    (dx,) = torch.autograd.grad(softmax_dropout(x), x, torch.randn(3, 5), create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        dx.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

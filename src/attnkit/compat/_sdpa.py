@@ -9,6 +9,7 @@ from torch import Tensor
 from attnkit.compat._shared import number
 from attnkit.functional.attention import attention
 from attnkit.ops.checks import require_tensors
+from attnkit.runtime import internals
 
 
 def scaled_dot_product_attention(
@@ -75,7 +76,8 @@ def is_causal_bias(attn_mask: Tensor) -> bool:
 def _mask_options(attn_mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> dict[str, Any]:
     if not is_causal_bias(attn_mask):
         require_tensors(attn_mask=attn_mask)
-        return {"bias" if attn_mask.requires_grad else "mask": attn_mask}
+        may_have_tangent = attn_mask.is_floating_point() and internals.is_transformed()
+        return {"bias" if attn_mask.requires_grad or may_have_tangent else "mask": attn_mask}
     if is_causal:
         raise ValueError("attn_mask is a CausalBias and is_causal is True; expected only one of them")
     described, lengths = (attn_mask.seq_len_q, attn_mask.seq_len_kv), (query.shape[-2], key.shape[-2])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit.backends import dispatch
 from attnkit.functional.arguments import AttentionOptions, parse
-from attnkit.ops.attention import operators, validate
+from attnkit.ops.attention import derivatives, operators, validate
 from attnkit.ops.checks import flag, require_tensors
 from attnkit.ops.rng import draw_rng_state, reserve_rng_state  # noqa: F401
 from attnkit.problem import E4M3, is_additive
@@ -115,7 +115,7 @@ def attention_backward(
     with torch.no_grad():
         if is_additive(tensors, settings):
             saved["lse_rest"] = _lost_digits(tensors, settings, saved)
-        found = operators.gradients(tensors | saved, settings | {"fp8": False}, ("bias", "sinks"))
+        found = derivatives.gradients(tensors | saved, settings | {"fp8": False}, ("bias", "sinks"))
     return AttentionGradients(*(found.get(name) for name in ("q", "k", "v", "bias", "sinks", "delta")))  # type: ignore[arg-type]
 
 

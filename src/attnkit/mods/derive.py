@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from attnkit.mods.graph import SCORE, Graph, Node, inputs_of, parse
+from attnkit.mods.graph import INPUTS, SCORE, Graph, Node, inputs_of, line_of, parse
 
 
 class Derived(NamedTuple):
@@ -35,6 +35,12 @@ def derive(text: str) -> Derived:
     loads = tuple((at, slopes[at]) for at, x in enumerate(function.nodes) if x.op == "load" and at in slopes)
     gain = graph.const(1) if is_shift(text) else slopes.get(SCORE, graph.const(0))
     return Derived(tuple(graph.nodes), function.result, gain, loads)
+
+
+def gain_of(text: str) -> str:
+    """The derivative by the score, as a function with the same captures. Its own gain is the second derivative."""
+    derived = derive(text)
+    return " ".join([*map(line_of, derived.nodes[len(INPUTS) :]), str(derived.gain)])
 
 
 @functools.lru_cache(1024)

@@ -36,6 +36,8 @@ class Derivative(NamedTuple):
     """From that, the results' gradients and the names of the inputs that want one, to those gradients."""
     constant: tuple[int, ...] = ()
     """The results that have no gradient."""
+    tangent: Callable[[Tensors, Settings, Tensors], Results] | None = None
+    """Forward mode: from what was saved and the tangents that the inputs have, to the results' tangents."""
 
 
 class Operator:
@@ -198,6 +200,8 @@ class _Tracked(internals.KernelFunction):
         # Checkpointing matches what two runs save by position, and the two paths here order their tensors differently.
         ctx.operator, ctx.inputs, ctx.names = operator, [*tensors], sorted(saved)
         ctx.save_for_backward(*[saved[name] for name in ctx.names])
+        if run is not operator.run:  # Only a call that came through the dispatcher can have tangents.
+            ctx.save_for_forward(*[saved[name] for name in ctx.names])
         ctx.set_materialize_grads(False)
         for at in operator.derivative.constant:
             if results[at] is not None:
@@ -212,8 +216,12 @@ class _Tracked(internals.KernelFunction):
         return None, *[found.get(name) for name in ctx.inputs]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> NoReturn:
-        raise NotImplementedError(f"attnkit's {ctx.operator.name} has no forward-mode derivative")
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        if (rule := ctx.operator.derivative.tangent) is None:
+            raise NotImplementedError(f"attnkit's {ctx.operator.name} has no forward-mode derivative")
+        given = {name: x for name, x in zip(ctx.inputs, tangents, strict=True) if x is not None}
+        with internals.in_tangent_rule(ctx.saved_tensors) as primals:
+            return tuple(rule(dict(zip(ctx.names, primals, strict=True)), ctx.settings, given))
 
 
 def _refusal(reason: str) -> Derivative:
@@ -223,6 +231,18 @@ def _refusal(reason: str) -> Derivative:
         raise NotImplementedError(reason)
 
     return Derivative(lambda *_: ({}, {}), backward)
+
+
+def save_inputs(tensors: Tensors, settings: Settings, _: Results) -> tuple[Tensors, Settings]:
+    return tensors, settings
+
+
+def require_derivatives(names: Collection[str], known: Collection[str], kind: str) -> None:
+    """Raises for an input whose derivative would otherwise count as zero."""
+    for name in names:
+        if name not in known:
+            what = "what score_mod captures" if name.startswith("captured") else name
+            raise NotImplementedError(f"attnkit has no {kind} derivative by {what}; expected it detached")
 
 
 def stacked(tensors: Tensors, mapped: Collection[str], size: int, whole: Sequence[str]) -> Tensors:

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from attnkit import merge, use_backend
 from attnkit.functional.arguments import AttentionOptions, parse
-from attnkit.ops.attention import operators
+from attnkit.ops.attention import derivatives, operators
 from attnkit.parallel.blocks import Block, Schedule, block_options, schedule
 from attnkit.parallel.calls import axes, check_call
 from attnkit.parallel.groups import Group, process_group, together
@@ -158,7 +158,7 @@ def _backward(
             for name, x in saved._asdict().items():
                 if x is not None:
                     tensors[name] = rows.of(x, dim if name in ("out", "dout") else -1)
-            share = operators.gradients(tensors, settings, ("sinks",) if dbias is None else ("sinks", "bias"))
+            share = derivatives.gradients(tensors, settings, ("sinks",) if dbias is None else ("sinks", "bias"))
             rows.of(dq, dim).add_(share["q"])
             columns.of(dk, dim).add_(share["k"])
             columns.of(dv, dim).add_(share["v"])

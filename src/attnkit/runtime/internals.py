@@ -1,9 +1,10 @@
 """Every private call into PyTorch. Those that only save time fall back on the public function that they shortcut."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -100,6 +101,16 @@ def is_transformed() -> bool:
 
 def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+@contextlib.contextmanager
+def in_tangent_rule(saved: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """PyTorch turns forward mode off in a Function's `jvp`, so a `jvp` further out would see a derivative of zero.
+
+    This turns it on again, and gives the saved tensors without their tangents of this level.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(x).primal if has_tangent(x) else x for x in saved]
 
 
 KernelFunction: Any = _SingleLevelFunction

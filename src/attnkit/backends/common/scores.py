@@ -270,3 +270,18 @@ def scores_of(
     if EDGE:
         s = only_visible(s, batch, head.sequence, positions, head.sequence.key_end)
     return s, chain
+
+
+@triton.jit
+def curvature_of(
+    products: tl.tensor, terms: Terms, gain_mod: Mod, head: Head, positions: Positions, chain: Chain
+) -> tl.tensor:
+    """The derivative of `Chain.gain` by scale * q . k. `gain_mod` is the score function's own derivative."""
+    s, gain = _capped(products, terms)
+    curvature = 0.0
+    if terms.GAINED:
+        b, h = head.sequence.batch, head.index
+        curvature = gain_mod.FUNCTION(gain_mod, s, b, h, positions.query, positions.key, terms.factor)[1] * gain * gain
+    if terms.cap_input is not None:
+        curvature -= 2 / terms.factor * s * chain.gain
+    return curvature

@@ -1,13 +1,14 @@
 """Attention in tiled PyTorch, with every option.
 
 parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can see, scores.py computes one tile's
-scores, and loops.py holds the loops. fused.py and band.py hand tiles with no score term to PyTorch's fused kernel.
+scores, and loops.py and tangents.py hold the loops. fused.py and band.py hand tiles with no score term to PyTorch's
+fused kernel.
 """
 
 from collections.abc import Sequence
 
-from attnkit.backends.cpu import cache, fused, loops, scores, tiling
-from attnkit.problem import Gradients, NewKV, Outputs, Problem, Saved
+from attnkit.backends.cpu import cache, fused, loops, scores, tangents, tiling
+from attnkit.problem import Gradients, NewKV, Outputs, Problem, Saved, Tangents
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
@@ -50,6 +51,14 @@ def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradie
 
 def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradients: Sequence[View | None]) -> None:
     plan.call(loops.captured_gradients, problem, problem.inputs, saved, *gradients)
+
+
+def tangent(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], outputs: Outputs[View]) -> None:
+    plan.call(tangents.tangent, problem, problem.inputs, saved, along, outputs)
+
+
+def hessian(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], product: Tangents[View]) -> None:
+    plan.call(tangents.hessian, problem, problem.inputs, saved, along, product)
 
 
 def probabilities(plan: Plan, problem: Problem, outputs: Outputs[View], probs: View) -> None:

@@ -73,7 +73,7 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
         else:
             scores = scorer.scores(tile).values
             new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
-            p = _repeated(scores.sub_(new_max).exp_(), tile)
+            p = repeated(scores.sub_(new_max).exp_(), tile)
             tile_sum = p.sum(-1, keepdim=True)
             keep = scorer.keep_factors(tile)
             tile_total = times(p if keep is None else p.mul_(keep), scorer.v[..., tile.columns, :])
@@ -132,7 +132,7 @@ def _backward_blocks(
     problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], fuse: bool
 ) -> Iterator[tuple[Scorer, Block, Saved[Tensor]]]:
     """Each with its own rows of `saved`."""
-    saved = saved._replace(lse=_never_empty(saved.lse))
+    saved = saved._replace(lse=never_empty(saved.lse))
     # A 16-bit output's rounding would reach dq through delta, magnified by any offset that the keys share.
     redo = problem.options.whole_rows and saved.out.itemsize == 2
     for part, blocks in walk(problem, inputs, fuse):
@@ -194,7 +194,7 @@ def _score_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The probabilities after dropout, and the gradient of the scores before the mask."""
     keep = scorer.keep_factors(tile)
-    p = _repeated(_normalise(scores.values, saved.lse, saved.lse_rest), tile)
+    p = repeated(normalise(scores.values, saved.lse, saved.lse_rest), tile)
     dp = times(saved.dout, scorer.v[..., tile.columns, :].mT)
     ds = (dp if keep is None else dp.mul_(keep)).sub_(shift).mul_(p)
     if scores.filled is not None:
@@ -204,7 +204,7 @@ def _score_gradient(
 
 def probabilities(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor], probs: Tensor) -> None:
     probs.zero_()
-    statistics = (_never_empty(outputs.lse), outputs.lse_rest)
+    statistics = (never_empty(outputs.lse), outputs.lse_rest)
     with torch.autocast("cpu", enabled=False):
         for part, blocks in walk(problem, inputs, False):
             scorer = Scorer(problem, inputs, part)
@@ -213,20 +213,20 @@ def probabilities(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Ten
                 negative = None if dropped is None else dropped & ~scores.isneginf()
                 lse, rest = (None if x is None else part.of_queries(x)[..., tile.rows, :] for x in statistics)
                 assert lse is not None
-                p = _repeated(_normalise(scores, lse, rest), tile)
+                p = repeated(normalise(scores, lse, rest), tile)
                 part.of_scores(probs, tile.rows, tile.columns).copy_(p if negative is None else p.where(~negative, -p))
 
 
-def _repeated(p: Tensor, tile: Tile) -> Tensor:
+def repeated(p: Tensor, tile: Tile) -> Tensor:
     return p if tile.repeats is None else p.mul_(tile.repeats)
 
 
-def _never_empty(lse: Tensor) -> Tensor:
+def never_empty(lse: Tensor) -> Tensor:
     """With +inf for an empty row's LSE, all of that row's probabilities come out as 0."""
     return lse.masked_fill(lse.isneginf(), torch.inf)
 
 
-def _normalise(scores: Tensor, lse: Tensor, lse_rest: Tensor | None) -> Tensor:
+def normalise(scores: Tensor, lse: Tensor, lse_rest: Tensor | None) -> Tensor:
     """Turns scores into probabilities, in place."""
     scores -= lse
     return (scores if lse_rest is None else scores.sub_(lse_rest)).exp_()

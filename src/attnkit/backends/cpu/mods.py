@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnkit.backends.cpu.parts import Part
-from attnkit.mods.derive import derive, is_shift
+from attnkit.mods.derive import derive, gain_of, is_shift
 from attnkit.mods.evaluate import evaluate, flat_index, values_of
 from attnkit.mods.graph import Traced, parse
 from attnkit.mods.words import numbers_of
@@ -43,6 +43,11 @@ class ScoreMod:
         result, gain = self.derived.result, self.derived.gain if with_gain and not self.is_shift else None
         values = self._values(scores, rows, columns, [result] if gain is None else [result, gain])
         return torch.empty_like(scores).copy_(values[result]), None if gain is None else values[gain]
+
+    def curvature(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
+        """The second derivative of the new scores by the old."""
+        nodes, _, at, _ = derive(gain_of(self.traced.text))
+        return values_of(nodes, [at], self.traced, (scores, *_indices(self.problem, self.part, rows, columns)))[at]
 
     def add_gradients(
         self, scores: Tensor, rows: slice, columns: slice, ds: Tensor, sums: Sequence[Tensor | None]

@@ -24,7 +24,7 @@ class Scores(NamedTuple):
     filled: Tensor | None
     """True where `FILL` stands in for the score, which then has no gradient."""
     unmodified: Tensor | None
-    """What `score_mod` was given."""
+    """The scores after the softcap, which `score_mod` is given. None without either."""
 
 
 def by_group(x: Tensor, like: Tensor) -> Tensor:
@@ -88,6 +88,7 @@ class Scorer:
         if cap := problem.options.softcap:
             tanh = values.div_(cap).tanh_()
             values, gain = tanh * cap, 1 - tanh.square_() if with_gain else None
+            unmodified = values.clone() if with_gain and self.mod is None else None
         if self.mod is not None:
             unmodified = values
             values, own_gain = self.mod.apply(unmodified, rows, columns, with_gain)
@@ -105,6 +106,13 @@ class Scorer:
         if hidden is not None:
             values.masked_fill_(hidden, -torch.inf)
         return Scores(values, gain, filled, unmodified)
+
+    def curvature(self, tile: Tile, scores: Scores) -> Tensor:
+        """For scores that have a gain: its derivative by scale * q . k."""
+        assert scores.unmodified is not None and scores.gain is not None
+        capped, cap = scores.unmodified, self.problem.options.softcap
+        own = capped.new_zeros(()) if self.mod is None else self.mod.curvature(capped, tile.rows, tile.columns)
+        return own * (1 - (capped / cap) ** 2) ** 2 - 2 / cap**2 * capped * scores.gain if cap else own
 
     def dropped(self, tile: Tile) -> Tensor | None:
         if self.streams is None:

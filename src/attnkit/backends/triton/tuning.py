@@ -10,9 +10,10 @@ import torch
 
 from attnkit.backends.common.fixed_splits import fixed_splitting
 from attnkit.backends.common.split_kv import Splitting, mean_lengths, packable_heads, splitting_of
-from attnkit.problem import Inputs, Options, Problem
+from attnkit.problem import Inputs, Options, Problem, Tangents
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.sizes import next_power_of_2
+from attnkit.runtime.view import View
 
 SMALLEST = 16
 """The least that a tensor-core product takes on each axis."""
@@ -39,6 +40,8 @@ LATENT = Tiles(64, 32, 8, 3)
 """For Hopper, where v in k leaves room for the 64 rows that wgmma needs."""
 WIDE_INDICES = Tiles(32, 16, 8, 1)
 """For Hopper's dq. The more heads a tile has, the fewer atomics go to dk and dv, and 64 do not fit."""
+TANGENTS = (Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 2), Tiles(16, 16, 4, 1))
+WIDEST_TANGENT = 256
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
 
@@ -143,6 +146,27 @@ def _invariant_tiles(problem: Problem) -> Tiles:
     return tiles
 
 
+def tangent_tiles(problem: Problem, along: Tangents[View], second: bool) -> Tiles:
+    """For forward mode, or the Hessian's product. They hold the tangents too, so the first that fit are taken."""
+    if max(problem.dim, problem.v_dim) > WIDEST_TANGENT:
+        raise NotImplementedError(
+            f"the head sizes are {problem.dim} and {problem.v_dim}; on a GPU, forward mode and second derivatives "
+            f"take up to {WIDEST_TANGENT}"
+        )
+    if not problem.machine.is_gpu:
+        return INTERPRETED
+    widest = max(problem.dim, problem.v_dim)
+    most = 32 if problem.dtype.itemsize == 4 or widest > 128 else 128  # Under 64 rows, fp32 stays clear of wgmma.
+    most = min(most, tile_width(problem.group) if problem.inputs.key_indices else problem.options.block_q or most)
+    for tiles in TANGENTS:
+        if tiles.owned <= most and _tangent_memory(problem, along, second, tiles) <= problem.machine.shared_memory:
+            return tiles
+    raise NotImplementedError(
+        f"forward mode and second derivatives at head sizes {problem.dim} and {problem.v_dim} in {problem.dtype} need "
+        f"more than this GPU's {problem.machine.shared_memory} bytes of shared memory; expected a 16-bit dtype"
+    )
+
+
 def require_room_for_backward(problem: Problem) -> None:
     """Even its smallest tiles hold q, k, v and dout."""
     needed, room = 2 * SMALLEST * sum(spans_of(problem)[:3]) * problem.dtype.itemsize, problem.machine.shared_memory
@@ -198,6 +222,18 @@ def _shared_memory(problem: Problem, kernel: str, tiles: Tiles) -> int:
     if precision_of(problem) == "bf16x6":  # Its parts take 6 bytes where TF32's take 8.
         return owned * 3 // 4 + step * (2 * buffers + 3) // 2
     return owned + step * (buffers + 2 * (parts - 1))
+
+
+def _tangent_memory(problem: Problem, along: Tangents[View], second: bool, tiles: Tiles) -> int:
+    """Likewise. Only wgmma can read one copy of q both ways round."""
+    size = problem.dtype.itemsize
+    dim, v_dim = (tile_width(x) * size for x in (problem.dim, problem.v_dim))
+    is_wgmma = problem.machine.arch == 90 and tiles.owned >= 64 and min(dim, v_dim) >= 128
+    copies = (1 + (second and not is_wgmma)) * (1 + (precision_of(problem) in ("tf32x3", "bf16x6")))
+    terms = _term_bytes(problem) + (along.bias.dtype.itemsize if along.bias else 0)
+    owned = tiles.owned * (2 * dim + v_dim * second) * copies
+    transposed = 4 * size * tiles.owned + 2 * max(dim, v_dim)
+    return owned + tiles.streamed * (transposed * second + (2 * (dim + v_dim) + terms * tiles.owned) * tiles.stages)
 
 
 def _shrink(tiles: Tiles) -> Tiles | None:

@@ -1,8 +1,6 @@
 """Attention's operators. Their tensors and settings are the fields of `Inputs` and `Options`, and a few more."""
 
 import functools
-import math
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,13 +9,14 @@ from torch import Tensor
 from attnkit.mods import graph
 from attnkit.mods.words import words_of
 from attnkit.ops.attention import planner, rules
-from attnkit.ops.attention.schemas import LATER_TENSORS, schema
-from attnkit.ops.define import Derivative, Operator, Results
-from attnkit.problem import MODS, SCORE_MOD, Saved, is_additive
+from attnkit.ops.attention.schemas import LATER_TENSORS, TANGENTS, schema
+from attnkit.ops.define import Operator, Results
+from attnkit.problem import FP8, MODS, PAGES, SCORE_MOD, Saved
 from attnkit.runtime import internals, plan_cache
 from attnkit.runtime.plan_cache import Planner, Settings, Tensors
 
 _operator = functools.partial(Operator, listed=LATER_TENSORS)
+_ELSEWHERE = "derivatives.py gives this operator its derivative"
 _checks_values = internals.environment_flag("ATTNKIT_CHECK")
 
 
@@ -66,62 +65,11 @@ def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
     return results
 
 
-def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> dict[str, Tensor]:
-    """From the fields of `Inputs` and `Saved`, to `delta` and the gradients, by the names of their inputs."""
-    want_dbias = "bias" in wanted and "bias" in tensors
-    dq, dk, dv, dbias, delta = backward(tensors, settings | {"want_dbias": want_dbias})
-    found = {"q": dq, "k": dk, "v": dv, "delta": delta}
-    if "score_mod" in settings and (places := tuple(at for at, x in enumerate(SCORE_MOD.tensors) if x in wanted)):
-        results = captured_backward(tensors, settings | {"wanted": places})
-        found |= {SCORE_MOD.tensors[at]: results[at] for at in places}
-    if want_dbias:
-        found["bias"] = dbias
-    if "sinks" in wanted and "sinks" in tensors:
-        found["sinks"] = _sink_gradient(tensors, delta)
-    return found
-
-
-def _sink_gradient(tensors: Tensors, delta: Tensor) -> Tensor:
-    """A sink is a key whose value is zero, so its score's gradient is p * (dlse - delta)."""
-    log_p = tensors["sinks"][:, None] - tensors["lse"]
-    if "lse_rest" in tensors:
-        log_p = log_p - tensors["lse_rest"]
-    by_row = log_p.exp() * (tensors["dlse"] - delta if "dlse" in tensors else -delta)
-    by_row = by_row.masked_fill(tensors["lse"] == -math.inf, 0)
-    return by_row.sum([*range(by_row.ndim - 2), -1]).to(tensors["sinks"].dtype)
-
-
-def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:
-    saved = {**tensors, "out": results[0], "lse": results[1]}
-    if is_additive(tensors, settings):
-        saved["lse_rest"] = results[2]
-    return saved, settings
-
-
-def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]) -> dict[str, Tensor]:
-    dout, dlse = incoming[:2]
-    if "out_dtype" in settings:
-        settings = {name: x for name, x in settings.items() if name != "out_dtype"}
-    if settings.get(
-        "fp8"
-    ):  # Its LSE and output do not fit the exact scores, and a common offset in k would magnify that.
-        settings, inputs = (
-            settings | {"fp8": False},
-            {name: x for name, x in saved.items() if name not in Saved._fields},
-        )
-        with torch.no_grad():
-            saved = _save(inputs, settings, forward(inputs, settings))[0]
-    tensors = {"q": saved["q"], **saved, "dout": torch.zeros_like(saved["out"]) if dout is None else dout}
-    if dlse is not None:
-        tensors["dlse"] = dlse
-    return gradients(tensors, {**settings, "whole_rows": True}, wanted)
-
-
 forward = _operator(
     schema("attention", results=3),
     _run_forward,
     rules.fake_forward,
-    Derivative(_save, _backward, constant=(2,)),
+    _ELSEWHERE,
     rules.forward_axes,
     rules.batched,
     rules.forward_flops,
@@ -132,7 +80,7 @@ forward_with_maxima = _operator(
     schema("attention_with_maxima", results=4),
     lambda tensors, settings: forward.run(tensors, settings | {"row_maxima": True}),
     lambda *call: [*rules.fake_forward(*call), rules.fake_forward(*call)[1]],
-    Derivative(_save, _backward, constant=(2, 3)),
+    _ELSEWHERE,
     rules.forward_axes,
     rules.batched,
     rules.forward_flops,
@@ -143,7 +91,7 @@ backward = _operator(
     schema("attention_backward", ("dout", "dlse", "out", "lse", "lse_rest"), ("bool want_dbias=True",), results=5),
     _running(planner.backward),
     rules.fake_backward,
-    "attnkit does not offer a double backward: attention's gradients have no gradient",
+    _ELSEWHERE,
     rules.backward_axes,
     flops=rules.backward_flops,
 )
@@ -162,6 +110,30 @@ captured_backward = _operator(
     flops=rules.forward_flops,
 )
 """The gradient of each tensor that `score_mod` captures, if its place is in `wanted`."""
+
+tangent = _operator(
+    schema("attention_tangent", ("out", "lse", "lse_rest", *TANGENTS), results=2, without=PAGES | FP8),
+    _running(planner.tangent),
+    lambda *call: rules.fake_forward(*call)[:2],
+    _ELSEWHERE,
+    flops=rules.tangent_flops,
+)
+"""Those of (out, lse)."""
+
+hessian = _operator(
+    schema(
+        "attention_hessian",
+        (*Saved._fields, *TANGENTS),
+        ("bool want_dbias=True",),
+        results=len(TANGENTS),
+        without=PAGES | FP8,
+    ),
+    _running(planner.hessian),
+    rules.fake_hessian,
+    "attnkit does not offer a third derivative of attention",
+    flops=rules.hessian_flops,
+)
+"""The Hessian of out . dout + lse . dlse, times the tangents: the fields of `Tangents`."""
 
 kvcache = _operator(
     schema(

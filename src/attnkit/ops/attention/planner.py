@@ -9,7 +9,7 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.backends.dispatch import Backend
 from attnkit.ops.attention import index_values, validate
-from attnkit.problem import SCORE_MOD, Gradients, Inputs, Outputs, Problem
+from attnkit.problem import SCORE_MOD, Gradients, Inputs, Outputs, Problem, Saved, Tangents
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
@@ -66,7 +66,7 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
         dk=dk,
         dv=dv,
         dbias=bias and plan.empty(bias.shape, bias.dtype).widen(len(dq.shape)),
-        delta=problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype)),
+        delta=_like_lse(plan, problem),
     )
     if problem.empty:
         for view in filter(None, gradients):
@@ -87,10 +87,45 @@ def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[
     if problem.empty:
         for view in filter(None, gradients):
             plan.call(torch.Tensor.zero_, view)
-    else:  # The Hopper back end borrows the portable kernel.
-        owner: Any = dispatch.load("triton") if problem.machine.is_gpu else backend
-        owner.captured_gradients(plan, problem, saved, gradients)
+    else:
+        _lender(problem, backend).captured_gradients(plan, problem, saved, gradients)
     return gradients
+
+
+def tangent(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
+    """Those of the output and the LSE."""
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
+    saved, along = validate.saved_of(problem, views | {"dout": views["out"]}), validate.tangents_of(problem, views)
+    problem, backend = _begin(plan, problem)
+    out = problem.by_head(plan.empty(views["out"].shape, problem.out_dtype))
+    outputs = Outputs(out, _like_lse(plan, problem), None)
+    if problem.empty:
+        plan.call(_tangent_without_scores, saved, along, outputs)
+    else:
+        _lender(problem, backend).tangent(plan, problem, saved, along, outputs)
+    return outputs.out, outputs.lse
+
+
+def hessian(plan: Plan, views: Views, settings: Settings) -> Tangents[View]:
+    """The tangents of the gradients, where dout and dlse have none."""
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
+    saved, along = validate.saved_of(problem, views), validate.tangents_of(problem, views)
+    problem, backend = _begin(plan, problem)
+    q, k, v = (problem.by_head(plan.empty(views[name].shape, problem.dtype)) for name in "qkv")
+    bias = views.get("bias") if settings["want_dbias"] else None
+    bias = bias and plan.empty(bias.shape, bias.dtype).widen(len(q.shape))
+    product = Tangents(q, k, v, bias, problem.inputs.sinks and _like_lse(plan, problem))
+    if problem.empty:
+        for view in filter(None, product):
+            plan.call(torch.Tensor.zero_, view)
+    else:
+        _lender(problem, backend).hessian(plan, problem, saved, along, product)
+    return product
+
+
+def _lender(problem: Problem, backend: Backend) -> Any:
+    """For the kernels that the Hopper back end borrows from the portable one."""
+    return dispatch.load("triton") if problem.machine.is_gpu else backend
 
 
 def _begin(plan: Plan, problem: Problem, counted: bool = False) -> tuple[Problem, Backend]:
@@ -106,13 +141,16 @@ def _count(slots: list[Any], name: str) -> None:
     dispatch.served[name] += 1
 
 
-def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
-    def like_lse() -> View:
-        return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
+def _like_lse(plan: Plan, problem: Problem) -> View:
+    return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
 
+
+def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
     out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
-    optional = (like_lse() if wanted else None for wanted in (problem.additive, problem.options.row_maxima))
-    outputs = Outputs(out, like_lse(), *optional)
+    optional = (
+        _like_lse(plan, problem) if wanted else None for wanted in (problem.additive, problem.options.row_maxima)
+    )
+    outputs = Outputs(out, _like_lse(plan, problem), *optional)
     if problem.empty:
         plan.call(_forward_without_scores, problem.inputs, outputs)
     else:
@@ -132,3 +170,12 @@ def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch
             outputs.lse.masked_fill_(rows >= inputs.cu_seqlens_q[-1], -torch.inf)
     if outputs.row_max is not None:
         outputs.row_max.copy_(outputs.lse)
+
+
+def _tangent_without_scores(
+    saved: Saved[torch.Tensor], along: Tangents[torch.Tensor], outputs: Outputs[torch.Tensor]
+) -> None:
+    outputs.out.zero_()
+    outputs.lse.zero_()
+    if along.sinks is not None:
+        outputs.lse.copy_(along.sinks).masked_fill_(saved.lse == -torch.inf, 0)

@@ -62,6 +62,11 @@ def fake_backward(tensors: Tensors, settings: Settings) -> Results:
     )
 
 
+def fake_hessian(tensors: Tensors, settings: Settings) -> Results:
+    *gradients, like_lse = fake_backward(tensors, settings)
+    return *gradients, like_lse if "sinks" in tensors else None
+
+
 def fake_captured_backward(tensors: Tensors, settings: Settings) -> Results:
     return [
         tensors[name].new_empty(tensors[name].shape) if at in settings["wanted"] else None
@@ -153,6 +158,14 @@ def forward_flops(tensors: Tensors, settings: Settings) -> int:
 
 def backward_flops(tensors: Tensors, settings: Settings) -> int:
     return 2 * _scores(tensors, settings) * (3 * tensors["k"].shape[-1] + 2 * tensors["v"].shape[-1])
+
+
+def tangent_flops(tensors: Tensors, settings: Settings) -> int:
+    return 3 * forward_flops(tensors, settings)
+
+
+def hessian_flops(tensors: Tensors, settings: Settings) -> int:
+    return 2 * _scores(tensors, settings) * (10 * tensors["k"].shape[-1] + 5 * tensors["v"].shape[-1])
 
 
 def probability_flops(tensors: Tensors, settings: Settings) -> int:

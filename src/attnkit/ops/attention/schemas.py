@@ -5,11 +5,11 @@ for only 64, so later tensors share one list, in the order of `Inputs`. Later op
 """
 
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
-from attnkit.problem import MODS, Inputs, Options
+from attnkit.problem import MODS, Inputs, Options, Tangents
 
 FIRST_TENSORS = (
     "q k v bias sinks mask alibi_slopes q_offset key_start key_end cu_seqlens_q cu_seqlens_k rng_state q_descale "
@@ -23,13 +23,20 @@ FIRST_OPTIONS = (
 LATER_TENSORS = tuple(x for x in Inputs._fields if x not in (*FIRST_TENSORS, *(mod.words for mod in MODS)))
 IMPLIED = ("row_maxima", "v_in_k")
 """Options that go with an operator, or that it finds when it runs."""
+TANGENTS = tuple(f"tangent_{name}" for name in Tangents._fields)
 TYPES = {str: "str", float: "float", int: "SymInt", bool: "bool", torch.dtype: "ScalarType"}
 
 
 def schema(
-    name: str, tensors: Sequence[str] = (), settings: Sequence[str] = (), *, results: int, written: Sequence[str] = ()
+    name: str,
+    tensors: Sequence[str] = (),
+    settings: Sequence[str] = (),
+    *,
+    results: int,
+    written: Sequence[str] = (),
+    without: Collection[str] = (),
 ) -> str:
-    """`tensors` and `settings` are the operator's own."""
+    """`tensors` and `settings` are the operator's own. It lacks the tensors in `without`."""
 
     def tensor(name: str) -> str:
         mark = f"({name}!)" if name in written else ""
@@ -41,7 +48,7 @@ def schema(
 
     later = [option(x, "") for x in Options._fields if x not in (*FIRST_OPTIONS, *IMPLIED)]
     arguments = [
-        *map(tensor, (*FIRST_TENSORS, *tensors)),
+        *(tensor(x) for x in (*FIRST_TENSORS, *tensors) if x not in without),
         *(option(x, "_") for x in FIRST_OPTIONS),
         *settings,
         *("Tensor?[]? later=None", "*", "float[]? mod_floats=None", "SymInt[]? mod_ints=None", *later),

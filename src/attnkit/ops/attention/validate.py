@@ -9,6 +9,7 @@ import torch
 
 from attnkit.mods import graph
 from attnkit.mods.symbols import LOADABLE, kind_of
+from attnkit.ops.attention.schemas import TANGENTS
 from attnkit.ops.checks import FLOATS, INDICES, MAX_LENGTH, broadcast, expect, same_device
 from attnkit.problem import (
     BLOCKS,
@@ -23,6 +24,7 @@ from attnkit.problem import (
     Options,
     Problem,
     Saved,
+    Tangents,
     by_head,
 )
 from attnkit.runtime.machine import Machine
@@ -171,6 +173,17 @@ def saved_of(problem: Problem, views: dict[str, View]) -> Saved[View]:
             expect(view, name, floats if name == "dlse" else (problem.lse_dtype,), problem.lse_shape)
             found[name] = problem.like_lse(view)
     return Saved(**found)
+
+
+def tangents_of(problem: Problem, views: dict[str, View]) -> Tangents[View]:
+    found = {}
+    for name, own in zip(Tangents._fields, TANGENTS, strict=True):
+        if view := views.get(own):
+            expect(view, own, (views[name].dtype,), views[name].shape)
+            trailing = 2 * (name == "sinks")
+            is_term = name in ("bias", "sinks")
+            found[name] = view.widen(len(problem.inputs.q.shape), trailing) if is_term else problem.by_head(view)
+    return Tangents(**found)
 
 
 def _fields(kind: Any, given: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from attnkit.backends import dispatch
 from attnkit.ops.checks import refuse_gradients, require_tensors
-from attnkit.ops.define import Derivative, Operator, Results
+from attnkit.ops.define import Derivative, Operator, Results, require_derivatives
 from attnkit.ops.rotary import planner
 from attnkit.ops.sharding import Axis
 from attnkit.runtime import internals, plan_cache
@@ -54,6 +54,11 @@ def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Col
     return {} if incoming[0] is None else {"x": copied({"x": incoming[0], **saved}, settings)[0]}
 
 
+def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
+    require_derivatives(given, ("x",), "forward-mode")
+    return copied({"x": given["x"], **saved}, settings | {"conjugate": not settings["conjugate"]})
+
+
 def _copy(tensors: Tensors, settings: Settings) -> Results:
     return plan_cache.run(planner.copied, tensors, settings | {"check": _is_checked()})
 
@@ -77,7 +82,7 @@ copied = Operator(
     f"rotary(Tensor x, {_ARGUMENTS}) -> Tensor",
     _copy,
     lambda tensors, settings: [tensors["x"].new_empty(tensors["x"].shape)],
-    Derivative(_save, _backward),
+    Derivative(_save, _backward, tangent=_tangent),
     _heads,
 )
 

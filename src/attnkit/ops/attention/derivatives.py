@@ -1,0 +1,166 @@
+"""Attention's derivatives, as calls of its operators.
+
+With J the Jacobian of (out, lse), `backward` gives J^T u, `tangent` gives J t, and `hessian` gives the derivative of
+J^T u along t. That is symmetric in its two directions, so these three make up each mix of two derivatives. The last two
+take `out` and `lse` as functions of the inputs, and so hand them nothing.
+"""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from attnkit.ops.attention import operators
+from attnkit.ops.attention.schemas import TANGENTS
+from attnkit.ops.define import Derivative, Results, require_derivatives, save_inputs
+from attnkit.problem import FP8, PAGES, SCORE_MOD, Saved, Tangents, is_additive
+from attnkit.runtime.plan_cache import Settings, Tensors
+
+INPUTS = Tangents._fields
+
+
+def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> dict[str, Tensor]:
+    """From the fields of `Inputs` and `Saved`, to `delta` and the gradients, by the names of their inputs."""
+    want_dbias = "bias" in wanted and "bias" in tensors
+    dq, dk, dv, dbias, delta = operators.backward(tensors, settings | {"want_dbias": want_dbias})
+    found = {"q": dq, "k": dk, "v": dv, "delta": delta}
+    if "score_mod" in settings and (places := tuple(at for at, x in enumerate(SCORE_MOD.tensors) if x in wanted)):
+        results = operators.captured_backward(tensors, settings | {"wanted": places})
+        found |= {SCORE_MOD.tensors[at]: results[at] for at in places}
+    if want_dbias:
+        found["bias"] = dbias
+    if "sinks" in wanted and "sinks" in tensors:
+        found["sinks"] = _sink_gradient(tensors, delta)
+    return found
+
+
+def _sink_gradient(tensors: Tensors, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is zero, so its score's gradient is p * (dlse - delta)."""
+    log_p, is_empty = tensors["sinks"][:, None] - tensors["lse"], tensors["lse"] == -math.inf
+    if "lse_rest" in tensors:
+        log_p = log_p - tensors["lse_rest"]
+    by_row = tensors["dlse"] - delta if "dlse" in tensors else -delta
+    return _over_rows(log_p.masked_fill(is_empty, 0).exp() * by_row.masked_fill(is_empty, 0), tensors["sinks"])
+
+
+def _over_rows(by_row: Tensor, sinks: Tensor) -> Tensor:
+    return by_row.sum([*range(by_row.ndim - 2), -1]).to(sinks.dtype)
+
+
+def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:
+    saved = {**tensors, "out": results[0], "lse": results[1]}
+    if is_additive(tensors, settings):
+        saved["lse_rest"] = results[2]
+    return saved, settings
+
+
+def _without_fp8(saved: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
+    """Its LSE and output do not fit the exact scores, and a common offset in k would magnify that."""
+    inputs, settings = _less(saved, Saved._fields), settings | {"fp8": False}
+    return _save(inputs, settings, operators.forward(inputs, settings))
+
+
+def _for_backward(saved: Tensors, settings: Settings, incoming: Results) -> tuple[Tensors, Settings]:
+    dout, dlse = incoming[:2]
+    settings = {**settings, "whole_rows": True}
+    settings.pop("out_dtype", None)
+    if settings.get("fp8"):
+        saved, settings = _without_fp8(saved, settings)
+    tensors = {"q": saved["q"], **saved, "dout": torch.zeros_like(saved["out"]) if dout is None else dout}
+    if dlse is not None:
+        tensors["dlse"] = dlse
+    return tensors, settings
+
+
+def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]) -> dict[str, Tensor]:
+    return gradients(*_for_backward(saved, settings, incoming), wanted)
+
+
+def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
+    """J t."""
+    require_derivatives(given, INPUTS, "forward-mode")
+    if settings.get("fp8"):
+        saved, settings = _without_fp8(saved, settings)
+    return *operators.tangent(_along(_less(saved, ("dout", "dlse")), given), settings), None
+
+
+def _hessian(saved: Tensors, settings: Settings, given: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
+    want_dbias = "bias" in wanted and "bias" in saved
+    q, k, v, bias, sinks = operators.hessian(_along(saved, given), settings | {"want_dbias": want_dbias})
+    found = {"q": q, "k": k, "v": v} | ({"bias": bias} if want_dbias else {})
+    return found | {"sinks": _over_rows(sinks, saved["sinks"])} if "sinks" in saved else found
+
+
+def _along(saved: Tensors, given: Tensors) -> Tensors:
+    if saved.keys() & (PAGES | FP8) or saved["q"].itemsize == 1:
+        raise NotImplementedError("attention over pages or on e4m3 inputs has no forward-mode or second derivative")
+    pairs = zip(INPUTS, TANGENTS, strict=True)
+    return {"q": saved["q"], **saved} | {own: given[name].to(saved[name].dtype) for name, own in pairs if name in given}
+
+
+def _backward_of_backward(
+    saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    _require_second_order(settings, wanted)
+    given = {name: x for name, x in zip(INPUTS, incoming[:4], strict=False) if x is not None}
+    found: dict[str, Tensor] = {}
+    if given:
+        found = _hessian(saved, settings, given, wanted)
+    if given and ("dout" in wanted or "dlse" in wanted):
+        found["dout"], found["dlse"], _ = _tangent(saved, _less(settings, ["want_dbias"]), given)
+    if incoming[4] is not None:  # delta is rowsum(out * dout).
+        weights = _by_token(incoming[4], settings)[..., None]
+        found["out"], found["dout"] = weights * saved["dout"], weights * saved["out"] + found.get("dout", 0)
+    return found
+
+
+def _tangent_of_backward(saved: Tensors, settings: Settings, given: Tensors) -> Results:
+    _require_second_order(settings, given)
+    wanted = ["bias"] if settings["want_dbias"] else []
+    parts = []
+    if given.keys() & INPUTS:
+        parts.append(_hessian(saved, settings, given, wanted))
+    if given.keys() & ("dout", "dlse"):
+        incoming = [given[name].to(saved[name].dtype) if name in given else None for name in ("dout", "dlse")]
+        parts.append(_backward(_less(saved, ["dlse"]), settings, incoming, wanted))
+    dtype = saved["lse"].dtype
+    pairs = [(given[a], saved[b]) for a, b in (("out", "dout"), ("dout", "out")) if a in given]
+    shares = (_by_token((a.to(dtype) * b).sum(-1), settings) for a, b in pairs)
+    found = [sum(part[name] for part in parts) for name in ("q", "k", "v", *wanted)]
+    return *found, *[saved["q"].new_empty(0)] * (not wanted), sum(shares, torch.zeros_like(saved["lse"]))
+
+
+def _backward_of_tangent(
+    saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    require_derivatives(wanted, (*INPUTS, *Saved._fields, *TANGENTS), "second")
+    names = [(name, own) for name, own in zip(INPUTS, TANGENTS, strict=True) if own in saved]
+    tensors, settings = _for_backward(_less(saved, TANGENTS), settings, incoming)
+    found: dict[str, Tensor] = {}
+    if any(name in wanted for name in INPUTS):
+        found = _hessian(tensors, settings, {name: saved[own] for name, own in names}, wanted)
+    if linear := {name: own for name, own in names if own in wanted}:
+        found |= {linear[name]: x for name, x in gradients(tensors, settings, linear).items() if name in linear}
+    return found
+
+
+def _require_second_order(settings: Settings, names: Collection[str]) -> None:
+    if not settings.get("whole_rows"):
+        raise NotImplementedError("attention_backward has no forward-mode or second derivative; use autograd")
+    require_derivatives(names, (*INPUTS, *Saved._fields), "second")
+
+
+def _by_token(x: Tensor, settings: Settings) -> Tensor:
+    """From the LSE's axes to the output's, less its last; and back."""
+    return x if settings.get("layout") == "bhsd" else x.mT
+
+
+def _less(x: dict[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    return {name: value for name, value in x.items() if name not in names}
+
+
+operators.forward.derivative = Derivative(_save, _backward, (2,), _tangent)
+operators.forward_with_maxima.derivative = Derivative(_save, _backward, (2, 3), lambda *x: (*_tangent(*x), None))
+operators.backward.derivative = Derivative(save_inputs, _backward_of_backward, (), _tangent_of_backward)
+operators.tangent.derivative = Derivative(save_inputs, _backward_of_tangent)
