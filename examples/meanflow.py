@@ -1,7 +1,7 @@
 """Trains a small diffusion transformer with two losses that differentiate through attention twice over.
 
-MeanFlow's target holds the network's own JVP, and a gradient penalty needs the backward of the backward. Each is trained
-from the same start with attnkit and with eager attention. The losses agree step by step.
+MeanFlow's target holds the network's own JVP, and a gradient penalty needs the backward of the backward. Each is
+trained from the same start with attnkit and with eager attention. The losses agree step by step.
 
     python examples/meanflow.py [--tokens 4096] [--steps 10]
 """

@@ -245,6 +245,8 @@ SHIFTED_SCORES = UNCHANGED_SCORES | {"alibi_slopes", "bias", "float_mask"}
 """...plus something that does not depend on it, so that taking a constant from a row's products changes nothing."""
 SCORE_FUNCTIONS = frozenset({"score_mod", "score_shift"})
 """A function that only adds something to the score goes by the second name."""
+SECOND_ORDER = SHIFTED_SCORES | SCORE_FUNCTIONS | {"softcap", "fill_masked"}
+"""The back ends know the second derivative of a score."""
 
 
 class Faults(NamedTuple):

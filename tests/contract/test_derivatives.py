@@ -1,12 +1,16 @@
 """Forward mode and second derivatives."""
 
+import functools
+import pathlib
 import random
+import re
 
 import pytest
 import torch
 from support.backends import CPU
 from support.compare import UNIT, assert_same, assert_within, describe, oracle_for, random_dout
 from support.patterns import fine_pattern, list_pattern, map_pattern
+from support.score_mods import random_function
 from support.shapes import Packing, Shape
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vjp
@@ -22,6 +26,10 @@ TINY = Shape(1, 4, 5, 2, 1)
 def curved(s, b, h, i, j):
     """Well above the diagonal it is NaN, which the reference's derivatives would not survive."""
     return 3 * torch.sin(s / 3) + s * (i - j + 14.5).log() / 8
+
+
+def tame_curved(s, b, h, i, j):
+    return curved(s, b, h, i, j.minimum(i + 14))
 
 
 def drawn(backend, *shape):
@@ -80,7 +88,7 @@ def derivatives(function, inputs, along, weights, every_mix):
 def check_derivatives(q, k, v, every_mix=False, **options):
     """Each has at most three times the error of eager PyTorch, and two roundings."""
     __tracebackhide__ = True
-    tamed = {"score_mod": lambda s, b, h, i, j: curved(s, b, h, i, j.minimum(i + 14))} if "score_mod" in options else {}
+    tamed = {"score_mod": tame_curved} if options.get("score_mod") is curved else {}
     names, oracle = [x for x in ("bias", "sinks") if x in options], oracle_for(q, k, options | tamed)
     inputs = (q, k, v, *map(options.get, names))
 
@@ -143,6 +151,13 @@ def test_random_mixes(seed):
         options["bias"] = options["bias"][tuple(slice(rng.choice([1, None])) for _ in range(2))]
     q, k, v = CPU.qkv(shape, torch.float32, rng.randint(2, 20), rng.randint(1, 20))
     check_derivatives(q, k.mT.contiguous().mT, v, seed < 2, **options, **state(CPU) if seed % 2 else {})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_score_functions(seed):
+    ids, table, rows, gains = torch.randint(3, (9,)), *map(torch.randn, ((2, 24), (1, 9), (2,)))
+    function = functools.partial(random_function(random.Random(seed), ids)[1], table=table, rows=rows, gains=gains)
+    check_derivatives(*CPU.qkv(Shape(1, 9, 9, 2, 1), torch.float32, 4), score_mod=function)
 
 
 def small(*shape):
@@ -249,3 +264,26 @@ def test_what_is_not_offered_raises():
     }.items():
         with pytest.raises(NotImplementedError, match=cause):
             call()
+
+
+def test_the_example_in_the_docs_runs():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "derivatives.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names := {})
+    assert names["k"].grad.any() and names["tangent"].shape == names["out"].shape
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_compiled_graph_keeps_the_tangent(compiler):
+    """The residual path would hide the loss of one."""
+    q, k, v = CPU.qkv(TINY, torch.float32, 4)
+
+    def layer(x):
+        return x + attnkit.attention(x, k, v)
+
+    def by_dual(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.sin()))).tangent
+
+    for tangent in (by_dual, lambda x: jvp(layer, (x,), (x.sin(),))[1]):
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(tangent, backend=compiler, fullgraph=True)(q), by_dual(q))

@@ -160,7 +160,8 @@ class Operator:
 
     def _autograd_kernel(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
         modes, (tensors, settings) = internals.grad_modes(), self._by_name(arguments, keywords)
-        if not any((modes[0] and x.requires_grad) or internals.has_tangent(x) for x in tensors.values()):
+        needs_gradient = modes[0] and any(x.requires_grad for x in tensors.values())
+        if not (needs_gradient or (modes[1] and internals.may_have_tangents(tensors.values()))):
             return internals.below_autograd(self.op, keys, arguments, keywords, modes)
 
         def run(*_: Any) -> Results:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -99,8 +99,16 @@ def is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
 
 
-def has_tangent(x: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+def may_have_tangents(tensors: Iterable[Tensor]) -> bool:
+    """A compiled graph enters forward mode without telling Python, so the tensors are asked, where nothing sees it."""
+    if is_watched():
+        return True
+    plain = (Tensor, torch.nn.Parameter)
+    return any(type(x) not in plain or (x.is_floating_point() and _unpacked(x).tangent is not None) for x in tensors)
+
+
+_unpacked = functools.partial(forward_ad.unpack_dual, level=0)
+"""PyTorch has only the one level."""
 
 
 @contextlib.contextmanager
@@ -110,7 +118,7 @@ def in_tangent_rule(saved: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     This turns it on again, and gives the saved tensors without their tangents of this level.
     """
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(x).primal if has_tangent(x) else x for x in saved]
+        yield [_unpacked(x).primal if x.is_floating_point() else x for x in saved]
 
 
 KernelFunction: Any = _SingleLevelFunction

@@ -9,7 +9,7 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.backends.dispatch import Backend
 from attnkit.ops.attention import index_values, validate
-from attnkit.problem import SCORE_MOD, Gradients, Inputs, Outputs, Problem, Saved, Tangents
+from attnkit.problem import SCORE_MOD, SECOND_ORDER, Gradients, Inputs, Outputs, Problem, Saved, Tangents
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
@@ -109,6 +109,8 @@ def tangent(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
 def hessian(plan: Plan, views: Views, settings: Settings) -> Tangents[View]:
     """The tangents of the gradients, where dout and dlse have none."""
     problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
+    if unknown := problem.features - SECOND_ORDER:
+        raise NotImplementedError(f"attnkit has no second derivative with {', '.join(sorted(unknown))}")
     saved, along = validate.saved_of(problem, views), validate.tangents_of(problem, views)
     problem, backend = _begin(plan, problem)
     q, k, v = (problem.by_head(plan.empty(views[name].shape, problem.dtype)) for name in "qkv")

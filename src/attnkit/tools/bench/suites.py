@@ -7,8 +7,15 @@ from typing import Any
 
 import torch
 
+from attnkit.tools.bench import (
+    derivative_suite,
+    host_suite,
+    model_suites,
+    programmable_suites,
+    serving_suites,
+    sparse_suites,
+)
 from attnkit.tools.bench import entrants as e
-from attnkit.tools.bench import host_suite, model_suites, programmable_suites, serving_suites, sparse_suites
 from attnkit.tools.bench.cases import APART, TOGETHER, Case, Phase, Suite
 from attnkit.tools.bench.goals import Ceiling, Growth, Ratio, against_fastest, by_phase
 from attnkit.tools.bench.workloads import Attention, Softmax, Triangle
@@ -121,6 +128,7 @@ _SUITES = (
     *sparse_suites.SUITES,
     *programmable_suites.SUITES,
     *serving_suites.SUITES,
+    derivative_suite.SUITE,
     host_suite.SUITE,
     *model_suites.SUITES,
     Suite(

@@ -1,0 +1,73 @@
+"""The suite of forward mode and the double backward, each beside the pass that it differentiates."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+import attnkit
+from attnkit import reference
+from attnkit.tools.bench import entrants as e
+from attnkit.tools.bench.cases import Case, Suite
+from attnkit.tools.bench.goals import Ratio
+from attnkit.tools.bench.workloads import ALL, LAST, Attention, Draw, Expected, Forward, Inputs
+
+
+@dataclass(frozen=True)
+class Derivative(Attention):
+    """Its "forward" is the derivative, with all three tangents. The result is the output's tangent, or q's part."""
+
+    kind: Literal["jvp", "backward", "double-backward"] = "jvp"
+
+    @property
+    def variant(self) -> str:
+        return f"{super().variant} {self.kind}"
+
+    def inputs(self, draw: Draw) -> Inputs:
+        made = super().inputs(draw)
+        return made | {f"t{name}": draw.normal(*made[name].shape, dtype=self.dtype) for name in "qkv"}
+
+    def call(self, inputs: Inputs, **extra: Any) -> Forward:
+        return self._of(partial(attnkit.attention, causal=self.causal, **extra), inputs)
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last queries of the last head, whose results owe nothing to the others."""
+        rows = (LAST, slice(-256, None), LAST)
+        few = {
+            name: x[rows if name in ("q", "tq", "dout") else (LAST, ALL, LAST)].double() for name, x in inputs.items()
+        }
+        return {"out": Expected(rows, self._of(lambda *x: reference.attention(*x, causal=self.causal)[0], few)())}
+
+    def _of(self, attend: Callable[..., Tensor], inputs: Inputs) -> Forward:
+        primals, tangents = tuple(inputs[x] for x in "qkv"), tuple(inputs[f"t{x}"] for x in "qkv")
+        if self.kind == "jvp":
+            return lambda: torch.func.jvp(attend, primals, tangents)[1]
+        leaves = [x.detach().requires_grad_() for x in (*primals, inputs["dout"])]
+        backward = partial(torch.autograd.grad, attend(*leaves[:3]), leaves[:3], leaves[3], retain_graph=True)
+        if self.kind == "double-backward":
+            backward = partial(torch.autograd.grad, backward(create_graph=True), leaves, tangents, retain_graph=True)
+        return lambda: backward()[0]
+
+
+def _cases() -> Iterator[Case]:
+    for length, causal in product((4096, 16384), (False, True)):
+        sizes = (16384 // length, length, 16, 128, causal)
+        yield Case(jvp := Derivative(*sizes), "forward", (e.ATTNKIT, e.PLAIN), Attention(*sizes))
+        second, first = replace(jvp, kind="double-backward"), replace(jvp, kind="backward")
+        yield Case(second, "forward", (e.ATTNKIT, e.PLAIN), first)
+
+
+SUITE = Suite(
+    "derivatives",
+    "Forward mode beside the forward, and the backward of the backward beside the backward",
+    tuple(_cases()),
+    (
+        Ratio("jvp, time / the forward's", ("plain",), 4.0, topic="jvp", cost="seconds"),
+        Ratio("double backward, time / the backward's", ("plain",), 7.0, topic="double-backward", cost="seconds"),
+    ),
+    as_time=True,
+)
