@@ -144,3 +144,15 @@ def test_dq_behind_a_term_that_weighs_each_score(backend, term):
     want = differentiate(lambda q: reference.attention(q, k, v, causal=True, **options), {"q": q.double()}, dout)
     got = run(q, k, v, dout, causal=True, **options)["dq"]
     assert (got - want["dq"]).norm() < 0.015 * want["dq"].norm()
+
+
+@pytest.mark.parametrize("keys", [2, 8, 40])
+def test_a_huge_key_does_not_reach_the_rows_that_cannot_see_it(backend, keys):
+    """It must not pass for an offset that the keys share."""
+    q, k, v = backend.qkv(Shape(1, 64, keys, 1, 1), torch.bfloat16)
+    q[..., 0], k[..., 0] = 16, 0
+    k[:, 1, :, 0] = 1000
+    mask = torch.ones(64, keys, dtype=torch.bool, device=backend.device)
+    mask[::2, 1] = False
+    dq = run(q, k, v, random_dout(q, v), mask=mask)["dq"]
+    assert not dq[:, ::2, :, 0].any()

@@ -25,7 +25,7 @@ def test_a_key_far_above_the_rest(gpu_backend, dim):
         q, k, v = led(gpu_backend, Shape(12, 1152, 1200, 8, 4), dim, lead, where, every)
         out, lse = attnkit.attention(q, k, 200 * v, causal=True, return_lse=True)
         assert_forward_accurate(out, lse, q, k, 200 * v, causal=True, label=f"{lead=}, {where=}, {every=}")
-        if where == 0 and every == 1:
+        if lead >= 70 and where == 0:
             assert torch.equal(out, (200 * v[:, :1]).repeat_interleave(2, 2).expand_as(out))
 
 

@@ -86,10 +86,9 @@ def differentiate(function, inputs, dout, dlse=None):
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
     out, lse = function(**leaves)
     results = {"out": out.detach()} if lse is None else {"out": out.detach(), "lse": lse.detach()}
-    if dlse is None:
-        gradients = torch.autograd.grad(out, list(leaves.values()), dout.to(out.dtype))
-    else:
-        gradients = torch.autograd.grad((out, lse), list(leaves.values()), (dout.to(out.dtype), dlse.to(lse.dtype)))
+    outputs, incoming = ([out], [dout]) if dlse is None else ([out, lse], [dout, dlse])
+    incoming = [x.to(like.dtype) for x, like in zip(incoming, outputs, strict=True)]
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), incoming, materialize_grads=True)
     return results | {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
 
 

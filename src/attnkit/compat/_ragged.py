@@ -110,7 +110,7 @@ def factors(q: Tensor, k: Tensor, descale: Descale) -> Descale:
     """Upstream gives all three by key head, and reads none for a tensor that is not e4m3."""
     for_q = descale[0] if q.dtype == E4M3 else None
     if isinstance(for_q, Tensor) and for_q.dim() == 2 and for_q.shape[1] == k.shape[-2]:
-        for_q = for_q.repeat_interleave(q.shape[-2] // k.shape[-2], 1)
+        for_q = for_q.repeat_interleave(int(q.shape[-2] // k.shape[-2]), 1)
     return for_q, descale[1], descale[2]
 
 

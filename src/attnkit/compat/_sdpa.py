@@ -121,6 +121,6 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
 
 def _spread(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
     if x.shape[-3] not in (1, heads):  # key and value are grouped differently: the one case that needs a copy
-        x = x.repeat_interleave(heads // x.shape[-3], -3)
+        x = x.repeat_interleave(int(heads // x.shape[-3]), -3)
     shape = (*batch, heads, *x.shape[-2:])
     return x if x.shape == shape else x.expand(shape)

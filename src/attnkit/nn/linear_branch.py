@@ -49,7 +49,7 @@ def add_linear_branch(
         products, totals = (x.sum(2, keepdim=True) for x in passes.summarise(k, v, feature_map, chunk_k, wide))
         products = products @ weight.to(wide).T
         if group > 1:
-            products, totals = products.repeat_interleave(group, 1), totals.repeat_interleave(group, 1)
+            products, totals = (x.repeat_interleave(int(group), 1) for x in (products, totals))
         products, totals = (x.expand(batch, heads, block_total(queries, chunk_q), -1, -1) for x in (products, totals))
     else:
         assert "block_map" in skipped._tensors

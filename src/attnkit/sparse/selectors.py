@@ -94,7 +94,7 @@ def score_blocks(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The means' scaled scores (..., H, NQ, NK), and the rows and columns whose mean describes them badly."""
     (q_means, q_similarity), (k_means, k_similarity) = operators.pool(q, block_q), operators.pool(k, block_k)
-    k_similarity = k_similarity.repeat_interleave(q.shape[-3] // max(k.shape[-3], 1), -2)
+    k_similarity = k_similarity.repeat_interleave(cpu.group_of(q, k), -2)
     scores = cpu.grouped_scores(q_means * q.shape[-1] ** -0.5, k_means)
     return scores, ~(q_similarity[..., None] > min_similarity), ~(k_similarity[..., None, :] > min_similarity)
 

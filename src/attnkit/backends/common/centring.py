@@ -20,7 +20,10 @@ from attnkit.problem import SHIFTED_SCORES, Problem
 from attnkit.runtime.view import View
 
 SAMPLE = tl.constexpr(32)
-"""Keys to a centre. If there is no offset, their mean's noise adds 2% to dq's error."""
+"""Keys to a centre."""
+SHARED = tl.constexpr(0.6)
+"""The least part of a channel's mean square that its mean must make up, to count as an offset. One huge key among the
+sample makes up a half at most, and would harm the rows that cannot see it."""
 PROBE = tl.constexpr(8)
 """The channels of dv that tell whether any query attends to a key."""
 
@@ -77,5 +80,6 @@ def key_centre(
             centring.dv, key_origin(centring.dv, sequence, kv_head), keys, tl.arange(0, PROBE)[None, :], live
         )
         live = tl.max((dv != 0).to(tl.int32), 1, keep_dims=True) != 0
-    total = tl.sum(tl.where(live & (tl.abs(k) < float("inf")), k, 0.0), 0, keep_dims=True)
-    return total / tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
+    k, count = tl.where(live & (tl.abs(k) < float("inf")), k, 0.0), tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
+    mean = tl.sum(k, 0, keep_dims=True) / count
+    return tl.where(mean * mean > SHARED * tl.sum(k * k, 0, keep_dims=True) / count, mean, 0.0)

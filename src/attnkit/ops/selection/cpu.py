@@ -31,10 +31,15 @@ def pool(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return _block_means(x, block), _block_means(F.normalize(x.float(), dim=-1), block).square().sum(-1)
 
 
+def group_of(q: Tensor, k: Tensor) -> int:
+    """Under `jit.trace` a size is a tensor on the CPU, by which a GPU's tensor cannot be repeated."""
+    return int(q.shape[-3]) // max(int(k.shape[-3]), 1)
+
+
 def grouped_scores(q: Tensor, k: Tensor) -> Tensor:
     """q k^T in their own dtype, where several heads of q share each head of k."""
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        return q @ k.repeat_interleave(q.shape[-3] // max(k.shape[-3], 1), -3).mT
+        return q @ k.repeat_interleave(group_of(q, k), -3).mT
 
 
 def causal_blocks(scores: Tensor, queries: int, keys: int, block_q: int, block_k: int) -> tuple[Tensor, Tensor]:
