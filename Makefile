@@ -13,15 +13,20 @@ SIDE_TRANSFORMERS := $(abspath $(VENV))/transformers-$(NEWEST_TRANSFORMERS)
 TRANSFORMERS_NEEDS := huggingface_hub==2.8.0 httpx2==2.18.2 httpcore2==2.18.2 truststore==0.10.5
 ON_LINUX := ; sys_platform == 'linux'
 
+QUICK := --quick
 # A file's tests stay on one worker, so that its models and processes are set up once. Workers share one GPU.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+PYTEST = $(BIN)/pytest $(QUICK) --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint pytest compile-matrix newest-transformers sweep-transformers test-install
+.PHONY: demo test test-all lint pytest compile-matrix newest-transformers sweep-transformers test-install
 
 demo: $(VENV)/.runtime
 	$(BIN)/attnkit demo
 
 test: lint pytest compile-matrix newest-transformers
+
+# With the slow compilations and all of the interpreter's tests: for a change to a kernel.
+test-all: QUICK :=
+test-all: test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

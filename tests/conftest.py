@@ -16,7 +16,20 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out slow tests, and every second interpreted one")
+
+
+def _is_interpreted(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(getattr(x, "interpreted", False) for x in values)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        left_out = {x for x in items if x.get_closest_marker("slow")} | {*[*filter(_is_interpreted, items)][1::2]}
+        config.hook.pytest_deselected(items=[*left_out])
+        items[:] = [x for x in items if x not in left_out]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -39,7 +39,7 @@ def compiled(card, backend, *calls):
     return kernels
 
 
-@pytest.mark.parametrize("card", PORTABLE)
+@pytest.mark.parametrize("card", [x if x == "sm_120" else pytest.param(x, marks=pytest.mark.slow) for x in PORTABLE])
 def test_the_portable_kernels_fit(card):
     names = {kernel["name"] for kernel in compiled(card, "triton", *PORTABLE[card])}
     assert names >= {"portable_forward", "portable_dq", "portable_dkdv", "_append", "_merge_splits"}
@@ -57,16 +57,19 @@ def test_a_descriptor_that_one_arm_of_a_branch_lacks_is_found(other_arm, stale):
     assert stale_descriptors("".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(lines))) == stale
 
 
+@pytest.mark.slow
 def test_a_pattern_compiles_into_the_kernels_that_do_not_walk_it():
     names = [kernel["name"] for kernel in compiled("sm_90", "triton", "blocks-terms", "lists-terms")]
     assert names.count("portable_dbias") == names.count("portable_probabilities") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "call"), [("sm_86", "table"), ("gfx942", "gated")])
 def test_a_score_function_and_its_gradients_fit(card, call):
     assert "portable_dcaptured" in {kernel["name"] for kernel in compiled(card, "triton", call)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "call"), [("sm_90", "second-arithmetic"), ("sm_86", "second-plain")])
 def test_forward_mode_and_the_hessian_fit(card, call):
     assert {kernel["name"] for kernel in compiled(card, "triton", call)} >= {"portable_tangent", "portable_hessian"}
@@ -78,6 +81,7 @@ def test_hopper_takes_packed_queries_over_pages():
     assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
 
 
+@pytest.mark.slow
 @pytest.mark.hopper
 def test_hopper_takes_a_score_function_and_a_rule():
     kernels = [kernel for kernel in compiled("sm_90", "hopper", "flex") if kernel["name"].startswith("hopper_")]
@@ -86,7 +90,13 @@ def test_hopper_takes_a_score_function_and_a_rule():
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    "calls", [("plain", "narrow", "odd", "pair", "fp8"), ("wide", "wide-terms", "terms", "blocks")], ids="-".join
+    "calls",
+    [
+        ("plain",),
+        pytest.param(("narrow", "odd", "pair", "fp8"), marks=pytest.mark.slow),
+        pytest.param(("wide", "wide-terms", "terms", "blocks"), marks=pytest.mark.slow),
+    ],
+    ids="-".join,
 )
 def test_hopper_products_are_not_serialised(calls):
     """ptxas does that by putting a wait after each one."""

@@ -89,9 +89,13 @@ def loss_by_rank(method, inputs, dout, dlse):
 
 
 def second_derivative(method):
-    q = torch.randn(1, 4, 4, 8, requires_grad=True)
-    (dq,) = torch.autograd.grad(getattr(parallel, method)(q, q, q).sum(), q, create_graph=True)
-    (dq.square().sum() + q.sum()).backward()
+    def penalised(attend, q):
+        (dq,) = torch.autograd.grad(attend(q.requires_grad_(), q, q).sum(), q, create_graph=True)
+        return torch.autograd.grad(dq.square().sum() + q.sum(), q)[0]
+
+    q = torch.randn(1, 16, 4, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    got = penalised(getattr(parallel, method), parallel.shard(q).clone())
+    torch.testing.assert_close(parallel.gather(got), penalised(attnkit.attention, q))
 
 
 def call(calls):

@@ -123,8 +123,9 @@ def test_a_dtensor_is_refused(ranks, method):
     assert_all_raise(ranks, TypeError, "q is a DTensor", jobs.call_with_dtensor, method)
 
 
-def test_a_double_backward_raises(ranks, method):
-    assert_all_raise(ranks, NotImplementedError, "double backward", jobs.second_derivative, method)
+def test_a_double_backward_raises_in_the_ring_and_is_right_in_ulysses(ranks):
+    assert_all_raise(ranks, NotImplementedError, "double backward", jobs.second_derivative, "ring_attention")
+    ranks.run(jobs.second_derivative, "ulysses_attention")
 
 
 def test_without_a_process_group(method):
