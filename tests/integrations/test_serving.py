@@ -32,6 +32,14 @@ def model_and_answers(kind, device):
     return model, prompts, [x[0, -NEW:].tolist() for x in whole]
 
 
+@pytest.mark.skipif(continuous.IS_KNOWN, reason="attnkit serves this release's continuous batching")
+def test_an_unknown_continuous_batching_is_refused(device):
+    model, prompts, _ = model_and_answers("llama", device)
+    model.set_attn_implementation("attnkit")
+    with pytest.raises(NotImplementedError, match="does not serve the continuous batching"):
+        model.generate_batch(prompts, transformers.GenerationConfig(max_new_tokens=NEW, eos_token_id=-1))
+
+
 @pytest.mark.parametrize("kind", EXTRAS)
 def test_generate_batch(kind, device, monkeypatch):
     model, prompts, want = model_and_answers(kind, device)

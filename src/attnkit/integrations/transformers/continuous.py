@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, __version__
 from transformers.generation.continuous_batching import cache as caches
 from transformers.generation.continuous_batching import continuous_api, initialization
 
@@ -13,6 +13,8 @@ from attnkit import attention, attention_with_kvcache
 
 NAME = "paged|attnkit"
 UNSERVED = ("position_bias", "indices", "block_indices")
+IS_KNOWN = hasattr(initialization, "ensure_decode_fast_path_is_available")
+"""Later releases have rebuilt continuous batching."""
 
 
 @functools.cache
@@ -20,18 +22,26 @@ def admit_continuous_batching() -> None:
     """transformers goes by an implementation's name. Without "flash" in it, it would put FlashAttention in our place if
     it found that, never read the cache through a table, and budget for masks. Other names are treated as before.
     """
-    AttentionInterface.register(NAME, attend_paged)
     manager: Any = continuous_api.ContinuousBatchingManager
-    switch, ensure = manager.switch_to_cb_friendly_attn, initialization.ensure_decode_fast_path_is_available
-    is_flash = initialization.is_flash_attention_requested
+    switch = manager.switch_to_cb_friendly_attn
 
     @functools.wraps(switch)
-    def switch_and_stay(self: Any, model: Any) -> None:
-        if model.config._attn_implementation == "attnkit":
+    def switch_and_stay(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != "attnkit":
+            switch(self, model, *args, **kwargs)
+        elif IS_KNOWN:
             model.set_attn_implementation(NAME)
             self._original_attn_impl = "attnkit"
         else:
-            switch(self, model)
+            raise NotImplementedError(
+                f"attnkit does not serve the continuous batching of transformers {__version__}; expected that of 5.17"
+            )
+
+    manager.switch_to_cb_friendly_attn = switch_and_stay
+    if not IS_KNOWN:
+        return
+    AttentionInterface.register(NAME, attend_paged)
+    ensure, is_flash = initialization.ensure_decode_fast_path_is_available, initialization.is_flash_attention_requested
 
     @functools.wraps(ensure)
     def ensure_for_others(config: Any, *args: Any, **kwargs: Any) -> None:
@@ -42,7 +52,6 @@ def admit_continuous_batching() -> None:
     def needs_no_mask(config: Any = None, *args: Any, **kwargs: Any) -> bool:
         return getattr(config, "_attn_implementation", None) == NAME or is_flash(config, *args, **kwargs)
 
-    manager.switch_to_cb_friendly_attn = switch_and_stay
     vars(initialization).update(ensure_decode_fast_path_is_available=ensure_for_others)
     for module in (initialization, caches):
         vars(module).update(is_flash_attention_requested=needs_no_mask)
