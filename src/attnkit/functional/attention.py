@@ -130,12 +130,9 @@ def _lost_digits(tensors: Tensors, settings: Settings, saved: Tensors) -> Tensor
         if saved[name].shape != like.shape or saved[name].device != like.device:
             return rest  # The backward says what is wrong.
 
-    def by_row(x: Tensor) -> Tensor:
-        return x if settings.get("layout") == "bhsd" else x.mT
-
-    error, size = (by_row(x.abs().amax(-1)) for x in (saved["out"] - out, out))
+    error, size = (derivatives.by_token(x.abs().amax(-1), settings) for x in (saved["out"] - out, out))
     is_whole = (saved["lse"] == lse) & (error <= 2**-6 * size)
-    is_lost = (lse.abs() > COARSE) & (lse - saved["lse"] > -16) & by_row(saved["dout"].any(-1))
+    is_lost = (lse.abs() > COARSE) & (lse - saved["lse"] > -16) & derivatives.by_token(saved["dout"].any(-1), settings)
     return rest.where(is_whole, torch.zeros_like(rest).masked_fill(is_lost, torch.nan))
 
 

@@ -24,7 +24,7 @@ class Scores(NamedTuple):
     filled: Tensor | None
     """True where `FILL` stands in for the score, which then has no gradient."""
     unmodified: Tensor | None
-    """The scores after the softcap, which `score_mod` is given. None without either."""
+    """The scores after the softcap, where `score_mod` or `curvature` needs them."""
 
 
 def by_group(x: Tensor, like: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Scorer:
             return x
         return x * cut(descale, (*self.part.batch, heads, slice(None), slice(None))).to(x.dtype)
 
-    def scores(self, tile: Tile, with_gain: bool = False) -> Scores:
+    def scores(self, tile: Tile, with_gain: bool = False, with_curvature: bool = False) -> Scores:
         problem, inputs, part = self.problem, self.inputs, self.part
         rows, columns, hidden, _ = tile
         values = times(self.q[..., rows, :], self.k[..., columns, :].mT)
@@ -88,7 +88,7 @@ class Scorer:
         if cap := problem.options.softcap:
             tanh = values.div_(cap).tanh_()
             values, gain = tanh * cap, 1 - tanh.square_() if with_gain else None
-            unmodified = values.clone() if with_gain and self.mod is None else None
+            unmodified = values.clone() if with_curvature and self.mod is None else None
         if self.mod is not None:
             unmodified = values
             values, own_gain = self.mod.apply(unmodified, rows, columns, with_gain)

@@ -48,7 +48,7 @@ class _Rows:
     def steps(self) -> Iterator[_Step]:
         scorer, along = self.scorer, self.along
         for tile in self.tiles:
-            scores, keep = scorer.scores(tile, with_gain=True), scorer.keep_factors(tile)
+            scores, keep = scorer.scores(tile, with_gain=True, with_curvature=True), scorer.keep_factors(tile)
             p = repeated(normalise(scores.values, self.saved.lse, self.saved.lse_rest), tile)
             z_t = torch.zeros_like(p)
             if self.q_t is not None:

@@ -29,7 +29,6 @@ from attnkit.backends.common.scores import (
 )
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, key_origin, open_sequence, query_origin
 from attnkit.backends.common.softmax import recompute_p, score_gradient
-from attnkit.backends.common.split_kv import heads_in_tile
 from attnkit.backends.common.strided import Strided, load_rows, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
@@ -62,14 +61,16 @@ from attnkit.backends.triton.loop_parts import (
 from attnkit.backends.triton.operands import (
     Config,
     Operands,
+    add_to_keys,
     config_of,
     launch_options,
     load_keys,
     load_tile,
     operands_of,
+    query_tiling,
     tiled,
 )
-from attnkit.backends.triton.tuning import Tiles, choose_tiles, require_room_for_backward, tile_width
+from attnkit.backends.triton.tuning import choose_tiles, require_room_for_backward, tile_width
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
@@ -107,7 +108,7 @@ def mend_delta(plan: Plan, problem: Problem, dout: View, stats: RowStats) -> Non
     tiles = choose_tiles(problem, "dq")
     if tiles.owned > stats.BLOCK.value:
         tiles = tiles._replace(owned=stats.BLOCK.value, warps=4)
-    config, heads, span = _query_tiling(problem, tiles)
+    config, heads, span = query_tiling(problem, tiles)
     schedule = schedule_of(problem, problem.heads // heads, problem.queries, span, at_once=2)
     shared = (operands_of(problem, dout), stats, batch_of(problem), terms_of(problem))
     keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
@@ -115,18 +116,9 @@ def mend_delta(plan: Plan, problem: Problem, dout: View, stats: RowStats) -> Non
     launch(plan, portable_dq, schedule.total, *arguments, **launch_options(tiles))
 
 
-def _query_tiling(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
-    """The dq kernel's constants, and the heads and the queries in one of its tiles."""
-    config = config_of(problem, tiles.owned, tiles.streamed)
-    if problem.inputs.key_indices is None:
-        return config, 1, tiles.owned
-    heads = heads_in_tile(problem, tiles.owned)
-    return config._replace(HEADS=tl.constexpr(heads)), heads, 1
-
-
 def _query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradients: Gradients[View]) -> None:
     tiles, inputs = choose_tiles(problem, "dq"), problem.inputs
-    config, heads, span = _query_tiling(problem, tiles)
+    config, heads, span = query_tiling(problem, tiles)
     in_turn = problem.gathers and problem.options.deterministic
     if in_turn or inputs.key_indices:
         schedule = plane_by_plane(problem, problem.heads // heads, problem.queries, span)
@@ -257,11 +249,11 @@ def _query_tile(
                 target = own_sums if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
-                _add(sums.dk, sequence, target, key + offsets[:, None], dk * terms.scale)
-                _add(sums.dv, sequence, target, key + offsets[:, None], dv * keep_scale(terms.dropout))
+                add_to_keys(sums.dk, sequence, target, key + offsets[:, None], dk * terms.scale)
+                add_to_keys(sums.dv, sequence, target, key + offsets[:, None], dv * keep_scale(terms.dropout))
                 if config.TAIL:
                     dk_tail = tl.dot(ds.T, q_tail, input_precision=config.PRECISION)
-                    _add(sums.dk, sequence, target, key + offsets[:, None], dk_tail * terms.scale, config.D)
+                    add_to_keys(sums.dk, sequence, target, key + offsets[:, None], dk_tail * terms.scale, config.D)
                 if sums.IN_TURN:
                     tl.debug_barrier()  # Puts this step's additions before the next one's, whichever thread makes them.
 
@@ -300,15 +292,6 @@ def _load_queries(
     else:
         tile = load_tile(x, origin, row, 0, sequence.queries, config.QUERIES, WIDTH, True, COLUMN)
     return tile
-
-
-@triton.jit
-def _add(
-    total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor, COLUMN: tl.constexpr = 0
-) -> None:
-    columns = tl.arange(COLUMN, COLUMN + tile.shape[1])[None, :]
-    live = (keys >= sequence.key_start) & (keys < sequence.key_end)
-    store_rows(total, key_origin(total, sequence, head), keys, columns, live, tile, ADD=True)
 
 
 @triton.jit

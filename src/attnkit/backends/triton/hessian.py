@@ -23,12 +23,12 @@ from attnkit.backends.common.partial_tiles import PartialTiles
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, curvature_of, open_head, survivors
-from attnkit.backends.common.sequences import Batch, Sequence, key_origin, open_sequence, query_origin
+from attnkit.backends.common.sequences import Batch, Sequence, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane, store_rows
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import key_gradient_parts
 from attnkit.backends.triton.loop_parts import Sparse, key_axis, part_keys, part_length, walk_of
-from attnkit.backends.triton.operands import Config, launch_options, tiled
+from attnkit.backends.triton.operands import Config, add_to_keys, launch_options, tiled
 from attnkit.backends.triton.tangent_scores import (
     Duals,
     Rows,
@@ -177,9 +177,9 @@ def _query_tile(
                     dk_t = _by_key(dz_t, q, config)
                     if x.q_t is not None:
                         dk_t += _by_key(dz, q_t, config)
-                    _add_to_keys(y.dk_t, sequence, target, keys, dk_t * terms.scale)
+                    add_to_keys(y.dk_t, sequence, target, keys, dk_t * terms.scale)
                     dv_t = _by_key(dropped(p_t, terms.dropout, keep).to(q.dtype), dout, config)
-                    _add_to_keys(y.dv_t, sequence, target, keys, dv_t * gain)
+                    add_to_keys(y.dv_t, sequence, target, keys, dv_t * gain)
                     if y.IN_TURN:
                         tl.debug_barrier()  # Puts this step's additions before the next one's.
         if not SECOND:
@@ -203,12 +203,6 @@ def _by_key(weights: tl.tensor, rows: tl.tensor, config: Config) -> tl.tensor:
     else:
         product = tl.dot(rows.T, weights).T
     return product
-
-
-@triton.jit
-def _add_to_keys(total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor) -> None:
-    columns, live = tl.arange(0, tile.shape[1])[None, :], (keys >= sequence.key_start) & (keys < sequence.key_end)
-    store_rows(total, key_origin(total, sequence, head), keys, columns, live, tile, ADD=True)
 
 
 @triton.jit

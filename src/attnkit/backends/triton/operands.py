@@ -8,8 +8,9 @@ import triton.language as tl
 from attnkit.backends.common.e4m3 import from_e4m3, is_native
 from attnkit.backends.common.pages import Pages, key_pointers
 from attnkit.backends.common.scores import Terms, descale
-from attnkit.backends.common.sequences import Sequence, query_origin
-from attnkit.backends.common.strided import Strided, load_rows, strided
+from attnkit.backends.common.sequences import Sequence, key_origin, query_origin
+from attnkit.backends.common.split_kv import heads_in_tile
+from attnkit.backends.common.strided import Strided, load_rows, store_rows, strided
 from attnkit.backends.triton.loop_parts import parts_of
 from attnkit.backends.triton.tuning import Tiles, precision_of, spans_of, tile_width
 from attnkit.problem import Problem
@@ -48,6 +49,15 @@ def config_of(problem: Problem, queries: int, keys: int) -> Config:
     return Config(
         *map(tl.constexpr, (queries, keys, *widths, precision)), is_native(problem.machine), *parts_of(problem)
     )
+
+
+def query_tiling(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
+    """For a kernel that owns queries: its constants, and the heads and the queries in one of its tiles."""
+    config = config_of(problem, tiles.owned, tiles.streamed)
+    if problem.inputs.key_indices is None:
+        return config, 1, tiles.owned
+    heads = heads_in_tile(problem, tiles.owned)
+    return config._replace(HEADS=tl.constexpr(heads)), heads, 1
 
 
 def tiled(problem: Problem, view: View) -> Strided:
@@ -102,6 +112,15 @@ def load_keys(
     live = (rows >= sequence.key_start - first) & (rows < sequence.key_end - first)
     pointers = key_pointers(x, pages, sequence, head, first, rows, live)
     return load_rows(x, pointers, 0, columns, live) if EDGE else load_rows(x, pointers, 0, columns, None)
+
+
+@triton.jit
+def add_to_keys(
+    total: Strided, sequence: Sequence, head: tl.tensor, keys: tl.tensor, tile: tl.tensor, COLUMN: tl.constexpr = 0
+) -> None:
+    columns = tl.arange(COLUMN, COLUMN + tile.shape[1])[None, :]
+    live = (keys >= sequence.key_start) & (keys < sequence.key_end)
+    store_rows(total, key_origin(total, sequence, head), keys, columns, live, tile, ADD=True)
 
 
 @triton.jit

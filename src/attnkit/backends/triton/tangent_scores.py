@@ -27,11 +27,10 @@ from attnkit.backends.common.scores import (
 )
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, query_origin
 from attnkit.backends.common.softmax import power, recompute_p, shift_of
-from attnkit.backends.common.split_kv import heads_in_tile
 from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, plane
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.loop_parts import WHOLE, kept_if_partial, lists_of
-from attnkit.backends.triton.operands import Config, config_of, load_keys, tiled
+from attnkit.backends.triton.operands import Config, load_keys, query_tiling, tiled
 from attnkit.backends.triton.tuning import Tiles, precision_of
 from attnkit.problem import Problem, Saved, Tangents
 from attnkit.runtime.plan import Plan
@@ -74,13 +73,11 @@ class Rows(NamedTuple):
 def duals_config(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
     """The constants, and the heads and the queries in a tile. The loops have no part for tiles that hide nothing."""
     precision = "tf32x3" if precision_of(problem) == "bf16x6" else precision_of(problem)
-    config = config_of(problem, tiles.owned, tiles.streamed)._replace(PRECISION=tl.constexpr(precision))
+    config, heads, span = query_tiling(problem, tiles)
+    config = config._replace(PRECISION=tl.constexpr(precision))
     if not problem.gathers:
         config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
-    if problem.inputs.key_indices is None:
-        return config, 1, tiles.owned
-    heads = heads_in_tile(problem, tiles.owned)
-    return config._replace(HEADS=tl.constexpr(heads)), heads, 1
+    return config, heads, span
 
 
 def duals_of(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], tiles: Tiles) -> tuple[Any, ...]:

@@ -110,7 +110,7 @@ def _backward_of_backward(
     if given and ("dout" in wanted or "dlse" in wanted):
         found["dout"], found["dlse"], _ = _tangent(saved, _less(settings, ["want_dbias"]), given)
     if incoming[4] is not None:  # delta is rowsum(out * dout).
-        weights = _by_token(incoming[4], settings)[..., None]
+        weights = by_token(incoming[4], settings)[..., None]
         found["out"], found["dout"] = weights * saved["dout"], weights * saved["out"] + found.get("dout", 0)
     return found
 
@@ -126,7 +126,7 @@ def _tangent_of_backward(saved: Tensors, settings: Settings, given: Tensors) -> 
         parts.append(_backward(_less(saved, ["dlse"]), settings, incoming, wanted))
     dtype = saved["lse"].dtype
     pairs = [(given[a], saved[b]) for a, b in (("out", "dout"), ("dout", "out")) if a in given]
-    shares = (_by_token((a.to(dtype) * b).sum(-1), settings) for a, b in pairs)
+    shares = (by_token((a.to(dtype) * b).sum(-1), settings) for a, b in pairs)
     found = [sum(part[name] for part in parts) for name in ("q", "k", "v", *wanted)]
     return *found, *[saved["q"].new_empty(0)] * (not wanted), sum(shares, torch.zeros_like(saved["lse"]))
 
@@ -151,7 +151,7 @@ def _require_second_order(settings: Settings, names: Collection[str]) -> None:
     require_derivatives(names, (*INPUTS, *Saved._fields), "second")
 
 
-def _by_token(x: Tensor, settings: Settings) -> Tensor:
+def by_token(x: Tensor, settings: Settings) -> Tensor:
     """From the LSE's axes to the output's, less its last; and back."""
     return x if settings.get("layout") == "bhsd" else x.mT
 
