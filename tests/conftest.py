@@ -42,8 +42,11 @@ def calls(monkeypatch):
     from attnkit.ops.attention.operators import forward
     from attnkit.problem import Inputs, Options
 
+    def options(only_first=False, **settings):
+        return Options(**settings)
+
     seen, run = [], forward.run
-    monkeypatch.setattr(forward, "run", lambda x, y: seen.append((Inputs(**x), Options(**y))) or run(x, y))
+    monkeypatch.setattr(forward, "run", lambda x, y: seen.append((Inputs(**x), options(**y))) or run(x, y))
     return seen
 
 

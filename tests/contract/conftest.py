@@ -18,7 +18,7 @@ def backend(request):
 
 @pytest.fixture(params=[backend for backend in BACKENDS if backend.name != "hopper"], ids=lambda backend: backend.name)
 def general_backend(request):
-    """Those that take every option. Hopper declines lists, small pages, trees, splits and e4m3 caches."""
+    """Those that take every option. Hopper declines lists, patterns over a cache, and indices but at latent heads."""
     with attnkit.use_backend(request.param.name):
         yield request.param
 

@@ -22,15 +22,15 @@ def product_in_one_order(builder, a, b, total, *_):
     return type(total)(terms.cumsum(1)[:, -1] + total.data, total.dtype.scalar)
 
 
-@pytest.fixture
-def kernels(monkeypatch):
+@pytest.fixture(params=BACKENDS[1:], ids=lambda backend: backend.name)
+def kernels(request, monkeypatch):
     """The interpreter gets shorter splits, so that a short sequence has several."""
-    backend = BACKENDS[1]
+    backend = request.param
     if backend.interpreted:
         monkeypatch.setattr("attnkit.backends.common.fixed_splits.SPLIT_KEYS", 64)
         monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", product_in_one_order)
     plan_cache.clear()
-    with attnkit.use_backend("triton"):
+    with attnkit.use_backend(backend.name):
         yield backend
     plan_cache.clear()
 
@@ -40,6 +40,8 @@ def test_a_row_has_the_same_bits_however_it_is_served(kernels, kind):
     """In the first call one program takes all of a row's splits. In the short ones each split has its own."""
     queries, keys, heads, key_heads = (66, 140, 1, 1) if kernels.interpreted else (2100, 2100, 6, 2)
     dtype, dim = (torch.bfloat16, 128) if kind == "causal" else (torch.float32, 32)
+    if kernels.name == "hopper" and kind == "terms":
+        dtype, dim = torch.float16, 96
     q, k, v = kernels.qkv(Shape(2, keys, keys, heads, key_heads), dtype, dim)
     terms = {"causal": True}
     if kind == "terms":

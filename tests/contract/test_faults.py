@@ -63,8 +63,7 @@ def test_a_length_past_the_cache_or_its_tables(backend, length, cause):
 
 @pytest.mark.parametrize("num_splits", [1, 3])
 @pytest.mark.parametrize("wrong", [-1, 6])
-def test_a_page_or_a_cache_row_out_of_range(general_backend, wrong, num_splits):
-    backend = general_backend
+def test_a_page_or_a_cache_row_out_of_range(backend, wrong, num_splits):
     q, pages = backend.randn(2, 1, 2, 64), backend.randn(2, 6, 16, 1, 64)
 
     def call(name, table, length):
@@ -77,8 +76,7 @@ def test_a_page_or_a_cache_row_out_of_range(general_backend, wrong, num_splits):
         assert_only_spoiled(faulty(backend, partial(call, name, table, length), name), want, 1)
 
 
-def test_padding_and_pages_that_no_query_sees_are_no_fault(general_backend):
-    backend = general_backend
+def test_padding_and_pages_that_no_query_sees_are_no_fault(backend):
     (q, k, v), pages = backend.qkv(Shape(2, 1, 1, 2, 1)), backend.randn(2, 3, 16, 1, 64)
     pages[:, 0] = torch.nan
     for where in (
@@ -147,8 +145,8 @@ def test_a_fault_is_raised_once_without_waiting_and_again_after_each_replay(gpu_
         assert call().isfinite().all()
 
 
-def test_an_e4m3_append_keeps_a_diverged_value_visible(general_backend):
-    (q, k, v), caches = general_backend.qkv(Shape(1, 1, 1, 1, 1)), general_backend.randn(2, 1, 4, 1, 64).to(E4M3)
+def test_an_e4m3_append_keeps_a_diverged_value_visible(backend):
+    (q, k, v), caches = backend.qkv(Shape(1, 1, 1, 1, 1)), backend.randn(2, 1, 4, 1, 64).to(E4M3)
     v[..., :3] = torch.tensor([torch.inf, -torch.inf, 6e4])
     out = attnkit.attention_with_kvcache(q, *caches, k=k, v=v, cache_seqlens=0)
     assert out[..., :2].isnan().all() and out[..., 2] == 448

@@ -28,6 +28,24 @@ def test_forward_and_backward(general_backend, heads, key_heads, dim):
     check(q, k, k[..., :512] if dim > 512 else v, sparsity=pattern)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dims", "options"), [((576, 512), {"causal": True}), ((328, 320), {})], ids=str)
+def test_latent_heads(gpu_backend, dims, options):
+    """Hopper has kernels of its own for these. The keys share an offset, and the first shapes split their lists."""
+    for shape, count in (
+        (Shape(1, 3, 900, 128, 1), 700),
+        (Shape(2, 5, 90, 40, 2), 9),
+        (Shape(2, 170, 300, 64, 1), 130),
+    ):
+        q, k, _ = gpu_backend.qkv(shape, torch.bfloat16, dims[0])
+        k[..., -8:] += 4
+        indices = picks(gpu_backend, shape.batch, shape.key_heads, shape.queries, count, keys=shape.keys)
+        sinks = None if options else gpu_backend.randn(shape.heads)
+        check(
+            q, k, k[..., : dims[1]], sparsity=Pattern.from_indices(indices), sinks=sinks, lse_gradient=True, **options
+        )
+
+
 def test_with_score_terms_and_a_repeatable_backward(general_backend):
     backend = general_backend
     queries, heads = (3, 2) if backend.interpreted else (70, 80)
@@ -56,20 +74,20 @@ def test_packed_sequences(general_backend):
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_over_pages_in_which_only_the_listed_keys_are_numbers(general_backend, is_packed):
-    backend = general_backend
-    (q, k, _), ends = backend.qkv(Shape(2, 3, 320, 4, 1), dim=80), backend.ints([320, 200])
+def test_over_pages_in_which_only_the_listed_keys_are_numbers(backend, is_packed):
+    dim, width = (576, 512) if backend.name == "hopper" else (80, 64)
+    (q, k, _), ends = backend.qkv(Shape(2, 3, 320, 4, 1), dim=dim), backend.ints([320, 200])
     pattern, storage = Pattern.from_indices(picks(backend, 2, 1, 3, 40, keys=320)), Storage(ends, 320, 16)
     cache = storage.holding(k.where(pattern.counts(320).any(-2).mT[..., None], torch.nan))
     options = {"sparsity": pattern, "causal": True, "cache_seqlens": ends, "return_lse": True} | storage.options
     if is_packed:
         options["cu_seqlens_q"] = backend.ints([0, 3, 6])
-        out, lse = attnkit.attention_with_kvcache(q.flatten(0, 1), cache, cache[..., :64], num_splits=2, **options)
-        out, lse = out.view(2, 3, 4, 64), lse.view(4, 2, 3).transpose(0, 1)
+        out, lse = attnkit.attention_with_kvcache(q.flatten(0, 1), cache, cache[..., :width], num_splits=2, **options)
+        out, lse = out.view(2, 3, 4, width), lse.view(4, 2, 3).transpose(0, 1)
     else:
-        out, lse = attnkit.attention_with_kvcache(q, cache, cache[..., :64], **options)
+        out, lse = attnkit.attention_with_kvcache(q, cache, cache[..., :width], **options)
     terms = {"sparsity": pattern, "causal": True, "key_range": (None, ends), "q_offset": ends - 3}
-    assert_forward_accurate(out, lse, q, k, k[..., :64], label="pages", **terms)
+    assert_forward_accurate(out, lse, q, k, k[..., :width], label="pages", **terms)
 
 
 def test_probabilities(general_backend):
@@ -80,15 +98,16 @@ def test_probabilities(general_backend):
 
 
 @pytest.mark.parametrize("wrong", [-2, 20, 2**32 + 3])
-def test_an_index_out_of_range(general_backend, wrong):
-    q, k, v = general_backend.qkv(Shape(1, 2, 20, 2, 1))
+def test_an_index_out_of_range(backend, wrong):
+    q, k, v = backend.qkv(Shape(1, 2, 20, 2, 1), dim=576 if backend.name == "hopper" else 64)
+    v = k[..., :512] if backend.name == "hopper" else v
 
     def call(last):
-        indices = general_backend.ints([[3, 19], [4, last]], torch.int64)
+        indices = backend.ints([[3, 19], [4, last]], torch.int64)
         return attnkit.attention(q, k, v, sparsity=Pattern.from_indices(indices))[0]
 
     want = call(5)
-    assert_only_spoiled(faulty(general_backend, lambda: call(wrong), "sparsity"), want, 1)
+    assert_only_spoiled(faulty(backend, lambda: call(wrong), "sparsity"), want, 1)
 
 
 def test_errors_and_what_a_pattern_tells():

@@ -49,9 +49,9 @@ def test_one_length_for_the_whole_batch(backend):
 
 
 @pytest.mark.parametrize("page", [1, 16, 24, 256])
-def test_pages_of_any_size(general_backend, page):
-    for shape in general_backend.affordable([CHUNKS[0], STEPS[2], *CHUNKS[1:]]):
-        check_cache(general_backend, shape, new=shape.queries, page=page, causal=True)
+def test_pages_of_any_size(backend, page):
+    for shape in backend.affordable([CHUNKS[0], STEPS[2], *CHUNKS[1:]]):
+        check_cache(backend, shape, new=shape.queries, page=page, causal=True)
 
 
 def test_left_padding(backend):
@@ -94,30 +94,29 @@ def test_a_window_and_every_score_term(backend):
         check_cache(backend, shape, new=shape.queries, **score_terms(backend, shape))
 
 
-def test_everything_at_once_over_pages(general_backend):
-    for shape in general_backend.affordable(CHUNKS):
-        options = score_terms(general_backend, shape) | rotary_tables(general_backend, shape.keys, 32, float16)
-        check_cache(general_backend, shape, new=shape.queries, page=16, num_splits=3, **options)
+def test_everything_at_once_over_pages(backend):
+    for shape in backend.affordable(CHUNKS):
+        options = score_terms(backend, shape) | rotary_tables(backend, shape.keys, 32, float16)
+        check_cache(backend, shape, new=shape.queries, page=16, num_splits=3, **options)
 
 
 @pytest.mark.parametrize("page", [None, 16])
-def test_an_e4m3_cache(general_backend, page):
+def test_an_e4m3_cache(backend, page):
     """New keys and values are divided by their descale as they are stored."""
-    for shape in general_backend.affordable([CHUNKS[0], STEPS[1], STEPS[2]]):
-        per_head = (1 + torch.rand(2, shape.batch, shape.key_heads, device=general_backend.device)) / 40
+    for shape in backend.affordable([CHUNKS[0], STEPS[1], STEPS[2]]):
+        per_head = (1 + torch.rand(2, shape.batch, shape.key_heads, device=backend.device)) / 40
         descale = (None, 0.03, 0.05) if page else (None, *per_head)
         options = {"dtype": bfloat16, "dim": 128, "causal": True}
-        check_cache(general_backend, shape, new=shape.queries, page=page, descale=descale, **options)
+        check_cache(backend, shape, new=shape.queries, page=page, descale=descale, **options)
 
 
-def test_any_number_of_splits(general_backend):
-    shape = general_backend.affordable([Shape(1, 1, 200, 2, 1), Shape(3, 1, 1000, 8, 2)])[-1]
-    for num_splits in general_backend.sample([7, 2, 1, 64], 2):  # some have more splits than tiles of keys
-        check_cache(general_backend, shape, new=1, causal=True, num_splits=num_splits)
+def test_any_number_of_splits(backend):
+    shape = backend.affordable([Shape(1, 1, 200, 2, 1), Shape(3, 1, 1000, 8, 2)])[-1]
+    for num_splits in backend.sample([7, 2, 1, 64], 2):  # some have more splits than tiles of keys
+        check_cache(backend, shape, new=1, causal=True, num_splits=num_splits)
 
 
-def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(general_backend):
-    backend = general_backend
+def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(backend):
     shape = backend.affordable([Shape(2, 1, 190, 2, 1), Shape(9, 1, 1000, 4, 2), Shape(200, 1, 3000, 8, 2)])[-1]
     q, k, v = backend.qkv(shape)
     lengths = backend.randint(1, shape.keys, shape.batch)

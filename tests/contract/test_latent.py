@@ -30,11 +30,21 @@ def decode(backend, shape, dim, value_dim, dtype=float16, **options):
 
 
 @pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(576, 512, float16), (72, 60, float32)], ids=str)
-def test_paged_decoding(general_backend, dim, value_dim, dtype):
+def test_paged_decoding(backend, dim, value_dim, dtype):
+    backend.require(dtype)
     shapes = [Shape(1, 2, 64, 2, 1), Shape(3, 1, 1024, 16, 1), Shape(2, 2, 208, 128, 1)]
-    for shape in general_backend.affordable(shapes):
-        q, keys, terms, got = decode(general_backend, shape, dim, value_dim, dtype)
+    shapes += [Shape(2, 70, 304, 6, 2), Shape(90, 1, 2048, 128, 1), Shape(300, 3, 208, 20, 1)]
+    for shape in backend.affordable(shapes):
+        q, keys, terms, got = decode(backend, shape, dim, value_dim, dtype)
         assert_forward_accurate(*got, q, keys, keys[..., :value_dim], label=str(shape), **terms)
+
+
+@pytest.mark.gpu
+def test_other_widths_with_a_window_a_softcap_and_sinks(gpu_backend):
+    options = {"window": (100, 0), "softcap": 7.0, "sinks": gpu_backend.randn(12), "num_splits": 3}
+    q, keys, terms, got = decode(gpu_backend, Shape(3, 9, 800, 12, 1), 360, 296, torch.bfloat16, **options)
+    del options["num_splits"]
+    assert_forward_accurate(*got, q, keys, keys[..., :296], label="360 and 296", **terms, **options)
 
 
 def test_an_e4m3_cache(general_backend):
@@ -44,12 +54,14 @@ def test_an_e4m3_cache(general_backend):
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(576, 512), (520, 24)])
-def test_forward_and_backward(general_backend, dim, value_dim):
+def test_forward_and_backward(backend, dim, value_dim):
     """The second has a bias, whose gradient needs the scores once more."""
-    shape = general_backend.affordable([Shape(1, 40, 50, 2, 1), Shape(2, 200, 330, 4, 1)])[-1]
-    q, k, _ = general_backend.qkv(shape, dim=dim)
+    if backend.name == "hopper" and value_dim < 512:
+        pytest.skip("hopper takes no bias at latent heads")
+    shape = backend.affordable([Shape(1, 40, 50, 2, 1), Shape(2, 200, 330, 4, 1)])[-1]
+    q, k, _ = backend.qkv(shape, dim=dim)
     k[..., 512:] += 3  # An offset in the last channels, which dq must not feel.
-    bias = general_backend.randn(shape.queries, shape.keys) if value_dim < 512 else None
+    bias = backend.randn(shape.queries, shape.keys) if value_dim < 512 else None
     check(q, k, k[..., :value_dim], causal=True, bias=bias)
 
 
@@ -71,8 +83,8 @@ def test_a_view_with_other_strides_is_not_taken_for_the_first_channels(general_b
     assert_forward_accurate(*got, q, k, k[..., ::2], label="every other channel")
 
 
-def test_flash_attention_3s_qv(general_backend):
-    q, latent, _ = general_backend.qkv(Shape(1, 1, 40, 2, 1), dim=576)
+def test_flash_attention_3s_qv(backend):
+    q, latent, _ = backend.qkv(Shape(1, 1, 40, 2, 1), dim=576)
     (v, k), (qv, rotary) = latent.split([512, 64], -1), q.split([512, 64], -1)
     out = fa3.flash_attn_with_kvcache(rotary, k, v, qv=qv, cache_seqlens=33)
     assert_within("out", out, reference.attention(q, latent[:, :33], v[:, :33])[0], 3e-3)

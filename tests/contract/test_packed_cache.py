@@ -11,11 +11,6 @@ from support.shapes import Shape
 from torch import tensor, zeros
 
 from attnkit import attention_with_kvcache, reference
-from attnkit.backends import dispatch
-from attnkit.functional.arguments import parse
-from attnkit.ops.attention import validate
-from attnkit.runtime.machine import Machine
-from attnkit.runtime.plan_cache import views_of
 from attnkit.sparse import Pattern
 
 SPARE = 3
@@ -77,15 +72,13 @@ def check_packed(backend, old, new, capacity, heads, key_heads, *, page=None, in
 
 @pytest.mark.parametrize("place", [{}, {"page": 16}, {"indexed": True, "num_splits": 2}], ids=str)
 def test_prefill_and_decoding_in_one_call(backend, place):
-    if backend.name == "hopper":
-        place = place | {"num_splits": 1}
     for batch in batches(backend):
         check_packed(backend, *batch, causal=True, **place)
 
 
-def test_long_prefills_beside_a_decoding_row(general_backend):
+def test_long_prefills_beside_a_decoding_row(backend):
     """Their tiles have steps that hide nothing, and are split among programs too."""
-    check_packed(general_backend, [70, 50], [69, 1], 144, 2, 1, page=24, causal=True)
+    check_packed(backend, [70, 50], [69, 1], 144, 2, 1, page=24, causal=True)
 
 
 def test_rotary_a_window_and_score_terms(backend):
@@ -95,9 +88,9 @@ def test_rotary_a_window_and_score_terms(backend):
         check_packed(backend, *batch, page=16, **options)
 
 
-def test_an_e4m3_cache_and_a_score_function(general_backend):
+def test_an_e4m3_cache_and_a_score_function(backend):
     options = {"descale": (None, 0.03, 0.05), "score_mod": lambda s, b, h, i, j: s + (i - j / 64) * h / 8}
-    check_packed(general_backend, *batches(general_backend)[-1], page=16, **options)
+    check_packed(backend, *batches(backend)[-1], page=16, **options)
 
 
 def test_without_new_keys(backend):
@@ -112,14 +105,14 @@ def trees(backend, batch, size):
     return mask.to(backend.device)
 
 
-def test_packed_trees_of_draft_tokens(general_backend):
-    check_packed(general_backend, [61, 3, 0], [7, 1, 4], 80, 2, 1, page=16, mask=trees(general_backend, 3, 7))
+def test_packed_trees_of_draft_tokens(backend):
+    check_packed(backend, [61, 3, 0], [7, 1, 4], 80, 2, 1, page=16, mask=trees(backend, 3, 7))
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 9), (9, 9), (2, 1, 9), (9, 1)], ids=str)
-def test_a_mask_broadcasts_over_the_last_keys(general_backend, shape):
-    q, k, v = general_backend.qkv(Shape(2, 9, 80, 2, 1))
-    mask, ends = general_backend.coins(*shape[::-1]).permute(*range(len(shape))[::-1]), general_backend.ints([68, 9])
+def test_a_mask_broadcasts_over_the_last_keys(backend, shape):
+    q, k, v = backend.qkv(Shape(2, 9, 80, 2, 1))
+    mask, ends = backend.coins(*shape[::-1]).permute(*range(len(shape))[::-1]), backend.ints([68, 9])
     whole = torch.ones(2, 1, 9, 80, dtype=torch.bool, device=q.device)
     whole[0, 0, :, 59:68], whole[1, 0, :, :9] = mask.expand(2, 9, 9)
     got = attention_with_kvcache(q, k, v, cache_seqlens=ends, mask=mask, return_lse=True)
@@ -172,8 +165,7 @@ def test_faults_spoil_only_their_own_rows(backend, changes, cause, rows):
     assert torch.equal(pages[:, 1:], before[:, 1:])
 
 
-def test_a_sequence_longer_than_the_mask_is_a_fault(general_backend):
-    backend = general_backend
+def test_a_sequence_longer_than_the_mask_is_a_fault(backend):
     q, caches = backend.randn(5, 2, 64), backend.randn(2, 2, 16, 1, 64)
 
     def call(size):
@@ -243,15 +235,3 @@ def test_it_compiles_whole():
     copies = [x.clone() for x in caches]
     got = torch.compile(step, fullgraph=True, backend="aot_eager")(q, k, *copies)
     assert_same({"out": got, "caches": torch.stack(copies)}, {"out": step(q, k, *caches), "caches": caches})
-
-
-@pytest.mark.parametrize("feature", ["tree_mask", "sparse_cache"])
-def test_hopper_leaves_them_to_the_portable_kernels(feature):
-    pytest.importorskip("triton")
-    q = zeros(1, 256, 2, 64, dtype=torch.float16)
-    pattern = Pattern.from_block_map(torch.ones(2, 4, dtype=torch.bool)) if feature == "sparse_cache" else None
-    tensors, settings = parse(q, q, q, {"sparsity": pattern})
-    if feature == "tree_mask":
-        tensors["tree_mask"] = TREE[0, 0]
-    problem = validate.problem_of(Machine("cuda", 90, 132, 227 * 1024), views_of(tensors), settings | {"appended": 0})
-    assert problem.features - dispatch.load("hopper").FEATURES == {feature}

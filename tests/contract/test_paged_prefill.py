@@ -1,12 +1,14 @@
-"""Many queries over a paged cache, which Hopper copies in runs. Every slot that no query sees holds NaN."""
+"""Many queries over a paged cache, which Hopper copies in runs or gathers. Every slot that no query sees holds NaN."""
 
 import pytest
 import torch
 from support.backends import BACKENDS
-from support.caches import check_cache
+from support.caches import E4M3, Storage, check_cache
+from support.compare import assert_within
 from support.shapes import Shape
 
 import attnkit
+from attnkit import reference
 from attnkit.backends import dispatch
 
 pytestmark = pytest.mark.gpu
@@ -31,9 +33,25 @@ def test_a_padding_sequence_gives_zeros(gpu_backend):
     assert not out[1].any() and pages[:, 0].isnan().all()
 
 
-@pytest.mark.skipif(BACKENDS[-1].name != "hopper", reason="there is a choice only on Hopper")
-@pytest.mark.parametrize(("page", "window", "wanted"), [(16, None, "hopper"), (24, None, "triton"), (64, 9, "triton")])
-def test_what_tma_cannot_copy_goes_to_the_portable_kernels(page, window, wanted):
-    before, shape = dispatch.served[wanted], Shape(8, 384, 768, 8, 2)
-    check_cache(BACKENDS[-1], shape, new=384, page=page, dim=128, dtype=torch.bfloat16, window=(window, 0))
-    assert dispatch.served[wanted] == before + 1
+@pytest.mark.parametrize(("page", "window"), [(16, None), (24, None), (64, 9)])
+def test_the_fastest_back_end_takes_any_pages(page, window):
+    """On Hopper TMA copies the first, and the others are gathered."""
+    best, shape = BACKENDS[-1], Shape(8, 384, 768, 8, 2)
+    before = dispatch.served[best.name]
+    check_cache(best, shape, new=384, page=page, dim=128, dtype=torch.bfloat16, window=(window, 0))
+    assert dispatch.served[best.name] == before + 1
+
+
+def test_an_e4m3_cache(gpu_backend):
+    options = {"page": 16, "dim": 128, "dtype": torch.bfloat16, "descale": (None, 0.03, 0.05), "causal": True}
+    check_cache(gpu_backend, Shape(8, 384, 1000, 8, 2), new=384, **options)
+
+
+def test_e4m3_queries_follow_the_table():
+    gpu, shape = BACKENDS[-1], Shape(8, 384, 768, 8, 2)
+    q, k, v = (x.to(E4M3) for x in gpu.qkv(shape))
+    ends = gpu.ints([shape.keys] * shape.batch)
+    storage = Storage(ends, shape.keys, 64)
+    pages = (storage.holding(x.half()).to(E4M3) for x in (k, v))
+    out = attnkit.attention_with_kvcache(q, *pages, cache_seqlens=ends, **storage.options)
+    assert_within("out", out, reference.attention(q.half(), k.half(), v.half())[0], 0.035)

@@ -134,9 +134,6 @@ def cache_calls(rng, backend, guards, count):
     features = {name for name in CACHE_FEATURES if rng.random() < 0.4}
     dtype, dim = rng.choice([torch.float16, torch.bfloat16]), rng.choice([32, 64, 80, 128, 256])
     place = rng.choice([{"page": rng.choice([1, 16, 48, 256])}, {"indexed": True}, {}])
-    if backend.name == "hopper":
-        features -= {"num_splits", "descale"} | ({"window", "cache_leftpad"} if "page" in place else set())
-        place = {"page": 32} if place == {"page": 1} else place
     interleaved, few = rng.random() < 0.5, rng.choice([1, 4, 4, 70])
     longest, most = (5000, 6) if backend.on_gpu else (100, 2) if backend.interpreted else (300, 3)
     for _ in range(count):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.backends import BACKENDS
 from support.caches import check_cache
-from support.compare import assert_same, check, random_dout, run
+from support.compare import assert_forward_accurate, assert_same, check, random_dout, run
 from support.patterns import map_pattern
 from support.shapes import Packing, Shape
 from support.strides import aligned_pitch
@@ -43,6 +43,22 @@ def test_each_packed_head_has_its_own_score_terms_and_dropout(general_backend):
             sinks=6 + backend.randn(heads, dtype=float32),
             dropout_p=0.25,
         )
+
+
+@pytest.mark.gpu
+def test_the_same_where_hopper_packs_the_heads(gpu_backend):
+    """It does so for few queries under `batch_invariant`."""
+    for shape in (*SHAPES[:3], *TALLER[:3]):
+        batch, queries, keys, heads, _ = shape
+        terms = {"bias": aligned_pitch(gpu_backend.randn(1, heads, queries, keys)), "dropout_p": 0.25}
+        terms |= {
+            "mask": aligned_pitch(gpu_backend.coins(batch, 1, 1, keys)),
+            "alibi_slopes": gpu_backend.slopes(heads),
+        }
+        q, k, v = gpu_backend.qkv(shape)
+        terms["rng_state"] = torch.randint(2**40, (2,), device=q.device)
+        got = attnkit.attention(q, k, v, causal=True, batch_invariant=True, return_lse=True, **terms)
+        assert_forward_accurate(*got, q, k, v, causal=True, label=str(shape), **terms)
 
 
 def test_splits_that_see_no_key(general_backend):

@@ -55,6 +55,33 @@ def test_against_the_eager_form(backend, dtype, dim, bias_dtype, sizes):
         check_triangle(*make(backend, size, dtype, dim, bias_dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [16, 32])
+def test_pair_rows_that_share_a_tile_of_the_bias(gpu_backend, dim):
+    """Hopper takes three at a time. Here some are left over, a whole set is padding, and the bias is unaligned."""
+    for size in ((2, 10, 4, 200), (1, 131, 2, 131), (1, 8, 1, 65), (1, 150, 4, 320)):
+        inputs, mask = make(gpu_backend, size, bfloat16, dim)
+        mask[:, 3:6] = False
+        check_triangle(inputs, mask if dim == 32 else None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trouble", ["a late key", "a low row", "a high hidden key", "a hiding bias"])
+def test_pair_rows_whose_scores_lie_far_from_their_reference(gpu_backend, trouble):
+    inputs, mask = make(gpu_backend, (1, 50, 4, 400), bfloat16, 32)
+    q, k, bias = inputs["q"], inputs["k"], inputs["bias"]
+    q[..., 0], k[..., 0] = 16, 0
+    if trouble == "a late key":
+        k[:, ::7, :, 200, 0], mask[:, ::7, ..., 200] = 40, True
+    elif trouble == "a low row":
+        k[:, 1::4, ..., 0] = -40
+    elif trouble == "a high hidden key":
+        k[..., 5, 0], mask[..., 5] = 1000, False
+    else:
+        bias[..., :100] = -torch.inf
+    check_triangle(inputs, mask)
+
+
 def test_without_a_mask_and_with_a_scale(backend):
     inputs, _ = make(backend, SMALL, float16, 16)
     check_triangle(inputs, None, scale=0.2)

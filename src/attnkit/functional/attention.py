@@ -73,11 +73,11 @@ def attention(
         out_dtype: q's by default.
         return_lse: Also return the log of each softmax's sum: fp32, (..., H, Sq), or (H, total) if packed.
     """
-    return_lse = flag(return_lse, "return_lse")
+    return_lse = return_lse is not False and flag(return_lse, "return_lse")
     tensors, settings = parse(q, k, v, options)
     if settings.get("dropout_p") and "rng_state" not in tensors:
         tensors["rng_state"] = reserve_rng_state(q)
-    results = operators.forward(tensors, settings)
+    results = operators.forward(tensors, settings, not return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 
 

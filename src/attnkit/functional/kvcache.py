@@ -113,7 +113,7 @@ def attention_with_kvcache(
     else:
         settings["cache_length"] = integer(cache_seqlens, "cache_seqlens")
     refuse_gradients("attention_with_kvcache", tensors.values())
-    out, lse = operators.kvcache(tensors, settings)
+    out, lse = operators.kvcache(tensors, settings, not return_lse)
     return (out, lse) if return_lse else out
 
 

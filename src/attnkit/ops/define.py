@@ -90,8 +90,11 @@ class Operator:
             _FLOPS[self.op.overloadpacket] = lambda *x, out_val, **y: flops(*self._by_name(x, y))
             internals.teach_flop_counter(_FLOPS)
 
-    def __call__(self, tensors: Tensors, settings: Settings) -> Results:
-        """The dispatcher would add 30 µs. It gives an empty tensor in place of None."""
+    def __call__(self, tensors: Tensors, settings: Settings, only_first: bool = False) -> Results:
+        """The dispatcher would add 30 µs. It gives an empty tensor in place of None.
+
+        With `only_first` the caller reads no other result. Unless autograd does, `run` gets that as a setting.
+        """
         if is_compiling() or internals.is_watched():
             return self._dispatch(tensors, settings)
         tracked: bool | None = False
@@ -107,7 +110,7 @@ class Operator:
             return self._dispatch(tensors, settings)
         if tracked and torch.is_grad_enabled():
             return _Tracked.apply((self, self.run, tensors, settings), *tensors.values())
-        return self.run(tensors, settings)
+        return self.run(tensors, {**settings, "only_first": True} if only_first else settings)
 
     def by_position(self, *arguments: Any) -> Any:
         """The same call, with arguments and results as the schema has them."""

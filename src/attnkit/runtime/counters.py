@@ -15,12 +15,14 @@ from attnkit.runtime import cuda_driver, internals
 
 COUNT, BYTES = 2**15, 16
 """When they run out, each further launch clears a counter of its own."""
+SINK_BYTES = 2**20
 
 
 class Address(NamedTuple):
     """Stands in a plan's slot as a tensor would."""
 
     value: int
+    size: int = BYTES
 
     def data_ptr(self) -> int:
         return self.value
@@ -46,3 +48,10 @@ class Counters:
 @functools.cache
 def counters_of(device: torch.device) -> Counters:
     return Counters(device)
+
+
+@functools.cache
+def sink_of(device: torch.device) -> Address:
+    """Memory that nothing reads, so that kernels on any stream may write to it."""
+    with torch.cuda.device(device):
+        return Address(cuda_driver.allocate_zeros(device.index, SINK_BYTES), SINK_BYTES)

@@ -160,7 +160,7 @@ class _Realiser:
 
     def _start(self, slot: int, offset: int) -> torch.Tensor:
         """A tensor that starts this many bytes into a slot's. Only its address and dtype count."""
-        if not isinstance(x := self.slots[slot], torch.Tensor):  # A counter, whose place a new zero can take.
-            return self.slots[0].new_zeros(1, dtype=torch.int32)
+        if not isinstance(x := self.slots[slot], torch.Tensor):  # An `Address`, whose place new zeros can take.
+            return self.slots[0].new_zeros(x.size // 4, dtype=torch.int32)
         x = x.detach()
         return x.as_strided((min(x.numel(), 1),), (1,), x.storage_offset() + offset // x.itemsize)

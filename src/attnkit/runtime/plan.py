@@ -1,6 +1,7 @@
 """A class of calls, worked out once: the buffers to allocate and the steps to run, in order."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnkit.runtime import faults, internals
-from attnkit.runtime.counters import counters_of
+from attnkit.runtime.counters import SINK_BYTES, counters_of, sink_of
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.view import Shape, View, row_major
 
@@ -43,6 +44,15 @@ class Plan:
         self.add(lambda slots, slot: slots[slot].zero_(), view.slot)
         return view
 
+    def discarded(self, shape: Shape, dtype: torch.dtype) -> View:
+        """For what kernels write and nobody reads. If it is small, that saves an allocation."""
+        if not (
+            self.device.type == self.machine.kind == "cuda" and 0 < math.prod(shape) * dtype.itemsize <= SINK_BYTES
+        ):
+            return self.empty(shape, dtype)
+        self.add(list.append, sink_of(self.device))
+        return self._new_slot(shape, dtype)
+
     def contiguous(self, view: View) -> View:
         if all(size == 1 or a == b for size, a, b in zip(view.shape, view.strides, row_major(view.shape), strict=True)):
             return view
@@ -56,7 +66,7 @@ class Plan:
     @functools.cached_property
     def fault_note(self) -> View:
         """Where this plan's kernels note a fault."""
-        self.add(lambda slots, tensor: slots.append(tensor), faults.mailbox(self.device).tensor)
+        self.add(list.append, faults.mailbox(self.device).tensor)
         return self._new_slot((1,), torch.int64)
 
     def counter(self, in_use: bool) -> View:

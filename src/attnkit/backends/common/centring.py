@@ -21,6 +21,8 @@ from attnkit.runtime.view import View
 
 SAMPLE = tl.constexpr(32)
 """Keys to a centre."""
+RECENT = tl.constexpr(256)
+"""Under a causal mask they are drawn from the last so many. Those draw most attention, and are rotated most alike."""
 SHARED = tl.constexpr(0.6)
 """The least part of a channel's mean square that its mean must make up, to count as an offset. One huge key among the
 sample makes up a half at most, and would harm the rows that cannot see it."""
@@ -71,9 +73,10 @@ def key_centre(
     centring: Centring, sequence: Sequence, kv_head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, columns: tl.tensor
 ) -> tl.tensor:
     """[1, n]: the mean of some keys, evenly spaced over those that ROWS queries from `row` can see."""
-    start = tl.maximum(sequence.key_start, row + sequence.behind)
-    span = tl.minimum(sequence.key_end, tl.minimum(row + ROWS, sequence.queries) + sequence.ahead) - start
-    keys, live = _spread(start, span)
+    start, reach = tl.maximum(sequence.key_start, row + sequence.behind), tl.minimum(row + ROWS, sequence.queries)
+    end = tl.minimum(sequence.key_end, reach + sequence.ahead)
+    start = tl.where(end == reach + sequence.ahead, tl.maximum(start, end - RECENT), start)
+    keys, live = _spread(start, end - start)
     k = load_rows(centring.k, key_origin(centring.k, sequence, kv_head), keys, columns, live).to(tl.float32)
     if centring.dv is not None:
         dv = load_rows(

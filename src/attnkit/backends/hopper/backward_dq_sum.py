@@ -42,7 +42,7 @@ SPIN = gl.constexpr(
 class Pieces(NamedTuple):
     """How a tile of dq is cut."""
 
-    counters: gl.tensor  # (tiles, COUNT). Two pieces have a warpgroup each. Any other count uses only the first
+    counters: gl.tensor  # (tiles, COUNT). The warpgroups take every second piece, and use only the first two
     ORDERED: gl.constexpr
     COUNT: gl.constexpr
     """Side by side in a tile."""
@@ -131,7 +131,7 @@ def _finish_dq(
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-        flat = tl.load(at, mask=tl.load(pieces.counters + first + (index if pieces.COUNT == 2 else 0)) != 0, other=0.0)
+        flat = tl.load(at, mask=tl.load(pieces.counters + first + index % 2) != 0, other=0.0)
         rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order(flat, pieces.WIDTH)

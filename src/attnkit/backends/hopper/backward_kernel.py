@@ -135,7 +135,7 @@ def _plan_pass(
         for first in range(0, max(problem.dim, problem.v_dim), WIDEST):
             dk, dv = constant(spans_from(problem.dim, first, widest)), constant(spans_from(problem.v_dim, first))
             call = call._replace(owned=((dk, dv), (dk, dv)) if tiles.keys == 128 else (((), dv), (dk, ())))
-            arguments = (*maps, *more_maps, call, schedule, tile_counter(plan, schedule, programs, ordered))
+            arguments = (*maps, *more_maps, call, schedule, tile_counter(plan, schedule.total, programs, ordered))
             launch(plan, hopper_backward, programs, *arguments, num_warps=4, maxnreg=168)
 
 
@@ -180,7 +180,7 @@ def hopper_backward(
     PDL: gl.constexpr,
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
-    FIRST_PIECES: gl.constexpr = 1 if call.OUTBOX == 0 else call.OUTBOX // 2 if call.pieces.COUNT == 2 else call.OUTBOX
+    FIRST_PIECES: gl.constexpr = 1 if call.OUTBOX == 0 else call.OUTBOX // 2 if call.pieces.COUNT > 1 else call.OUTBOX
     shared = BackwardShared(
         open_queue(4 if call.OUTBOX > 0 else 2),
         open_channel(allocate_tiles(k_map, SETS * call.BANDS), 1, 2),

@@ -106,7 +106,7 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
                         dk, dv, sent = _step(call, shared, own, k_held, v_held, dk, dv, step, count, sent, GROUP)
                     else:
                         _skip(call, shared, count, GROUP)
-                    if call.KEYS == 128 and (call.pieces.COUNT != 2 or call.PAIRED):
+                    if call.KEYS == 128 and (call.pieces.COUNT == 1 or call.PAIRED):
                         sent = _whole_dq(call, shared, own, count, sent, GROUP)
                     count += 1
         release(shared.keys, work_count)
@@ -160,22 +160,24 @@ def _step(
     ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
     ds = modify_backward(ds, call.terms, chain).to(dout.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
-    if call.pieces.COUNT == 2 and not call.PAIRED:  # dq goes before dk, and is on its way out while that is summed.
+    if call.pieces.COUNT > 1 and not call.PAIRED:  # dq goes before dk, and is on its way out while that is summed.
         _share(call, shared, ds, count, GROUP)
-        next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+        if call.BANDS == 1:
+            next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         meet(FIRST_TURN + (count & 1), 256)
         next_dq = _start_dq(call, shared, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
         sent = _send_dq(call, shared, keys, count, sent, next_dq, GROUP == 0, len(next_dk))
     else:
-        if call.BANDS == 1:
-            next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
+        next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         _share(call, shared, ds, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
     if call.BANDS == 1:
         dv = finished(next_dv)
     dk = finished(next_dk)
     release(shared.queries, count)
+    if call.pieces.COUNT == 3 and GROUP == 0:
+        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, 2), False, 0)
     return dk, dv, sent
 
 
@@ -193,7 +195,7 @@ def _skip(call: BackwardCall, shared: BackwardShared, count: gl.tensor, GROUP: g
 def _share(call: BackwardCall, shared: BackwardShared, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
     shared.swap.index((count & 1) * 2 + GROUP).store(ds)
     fence_async_shared()
-    if call.pieces.COUNT != 2 and (count & 1) != GROUP:
+    if call.pieces.COUNT == 1 and (count & 1) != GROUP:
         arrive(FIRST_TURN + (count & 1), 256)
 
 
@@ -205,7 +207,7 @@ def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, piec
     for group in gl.static_range(2):
         ds, k = shared.swap.index((count & 1) * 2 + group), resident(shared.keys.slots, group, count)
         if call.BANDS > 1:
-            k = shared.keys.slots.index(group * call.BANDS + piece)
+            k = resident(shared.keys.slots, group * call.BANDS + piece, count)
         elif call.pieces.COUNT > 1:
             k = k.slice(WIDTH * piece, WIDTH, dim=1)
         dq = warpgroup_mma(ds.permute((1, 0)), k, dq, use_acc=group > 0, is_async=True)
@@ -216,14 +218,11 @@ def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, piec
 def _whole_dq(
     call: BackwardCall, shared: BackwardShared, keys: Keys, count: gl.tensor, sent: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tensor:
-    """This consumer's pieces of the step's dq, with nothing else under way."""
+    """This consumer's piece of the step's dq, with nothing else under way."""
     if call.pieces.COUNT == 2 or count & 1 == GROUP:
         meet(FIRST_TURN + (count & 1), 256)
         FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
         sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, FIRST), FIRST == 0, 0)
-        if call.BANDS > 1:
-            for band in range(1, call.BANDS):  # Unrolled, two pieces would want registers at once.
-                sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, band), False, 0)
     return sent
 
 

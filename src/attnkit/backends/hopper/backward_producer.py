@@ -145,7 +145,7 @@ def produce(
     call: BackwardCall, shared: BackwardShared, maps: BackwardMaps, schedule: Schedule, counter: TileCounter
 ) -> None:
     SETS: gl.constexpr = call.KEYS // 64
-    work_count, count, tile_index = 0, 0, first_index(counter, schedule)
+    work_count, count, tile_index = 0, 0, first_index(counter, schedule.total)
     while tile_index < schedule.total:
         work = key_work(schedule, call.batch, tile_index, call.KEYS)
         sequence = open_sequence(call.batch, work.sequence)
@@ -182,7 +182,7 @@ def produce(
                     send_term(shared.mask, count, maps.mask, call.terms.mask, sequence, head, row, key, True)
                     count += 1
             work_count += 1
-        tile_index = next_index(counter, schedule)
+        tile_index = next_index(counter, schedule.total)
     close_queue(shared.queue, work_count)
     drain(shared.queries, count)
 
@@ -200,7 +200,7 @@ def write_results(call: BackwardCall, shared: BackwardShared, maps: BackwardMaps
             offset = call.stats.CENTRED and has_offset(call.stats, call.batch, sequence, head)
             for index in range(walk.last - walk.first):
                 tile = query_tile(call, sequence, work, head, walk.last - 1 - index)[0]
-                if call.pieces.COUNT == 2 or count & 1 == GROUP:  # As in `_whole_dq`.
+                if call.pieces.COUNT > 1 or count & 1 == GROUP:  # As in `_whole_dq`.
                     rank = _piece_rank(call, sequence, work, head, tile)
                     sent = _write_pieces(call, shared, sent, maps.sums, first_tile + tile, rank, offset, GROUP)
                 count += 1
@@ -240,14 +240,14 @@ def _write_pieces(
     GROUP: gl.constexpr,
 ) -> gl.tensor:
     """One warpgroup's, of one step."""
-    FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
+    FIRST: gl.constexpr = GROUP if call.pieces.COUNT > 1 else 0
     piece = tile * call.pieces.COUNT + FIRST
     if call.pieces.ORDERED:
         await_counter(call.pieces, piece, rank)
     receive(shared.outbox, sent)
     # Not claimed until it is at hand, or those who wait for it could be holding it up.
     first = rank == 0 if call.pieces.ORDERED else claim(call.pieces, piece)
-    for at in gl.static_range(1 if call.pieces.COUNT == 2 else call.pieces.COUNT):
+    for at in gl.static_range(0, call.pieces.COUNT - FIRST, 2):
         if at > 0:
             receive(shared.outbox, sent)
         fence_async_shared()

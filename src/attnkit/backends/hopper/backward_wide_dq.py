@@ -22,13 +22,8 @@ from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, qu
 from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, strided
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, receive, release, slot
-from attnkit.backends.hopper.forward_producer import (
-    ForwardCall,
-    ForwardMaps,
-    ForwardShared,
-    launch_persistent,
-    start_warps,
-)
+from attnkit.backends.hopper.forward_call import ForwardCall, ForwardMaps, ForwardShared, call_of
+from attnkit.backends.hopper.forward_producer import launch_persistent, load_walk, start_warps
 from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.tensor_maps import allocate_tiles
 from attnkit.backends.hopper.tuning import dq_tiles
@@ -64,7 +59,7 @@ from attnkit.runtime.view import View
 class Own(NamedTuple):
     stats: RowStats
     centres: gl.tensor | None
-    """(tiles of 64 queries, D). See `centring.py`."""
+    """See `find_centres`."""
     dq: Strided
     spans: Spans
     """Those of dq that this launch sums."""
@@ -74,26 +69,23 @@ def plan_dq(
     plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, gradients: Gradients[View]
 ) -> None:
     """`maps` are those of q, dout, k and v."""
-    width, centres = tile_width(problem.dim), None
-    if centring := centring_of(problem, gradients.dv, width):
-        schedule = plane_by_plane(problem, problem.heads, problem.queries, 64)
-        centres = plan.empty((schedule.total, width), torch.float32)
-        launch(
-            plan,
-            _find_centres,
-            schedule.total,
-            centring,
-            centres,
-            stats,
-            batch_of(problem),
-            schedule,
-            gl.constexpr(width),
-        )
+    tiles, centres = dq_tiles(problem), find_centres(plan, problem, stats, gradients.dv)
+    dq = strided(gradients.dq, problem.batch_shape, tile_width(problem.dim))
     for first in range(0, problem.dim, WIDEST):
-        own = Own(
-            stats, centres, strided(gradients.dq, problem.batch_shape, width), constant(spans_from(problem.dim, first))
-        )
-        launch_persistent(plan, problem, dq_tiles(problem), hopper_dq, *maps, own)
+        own = Own(stats, centres, dq, constant(spans_from(problem.dim, first)))
+        launch_persistent(plan, problem, tiles, call_of(plan, problem, tiles), hopper_dq, *maps, own)
+
+
+def find_centres(plan: Plan, problem: Problem, stats: RowStats, dv: View | None) -> View | None:
+    """(tiles of 64 queries, D), where `centring.py` calls for them."""
+    width = tile_width(problem.dim)
+    if (centring := centring_of(problem, dv, width)) is None:
+        return None
+    schedule = plane_by_plane(problem, problem.heads, problem.queries, 64)
+    centres = plan.empty((schedule.total, width), torch.float32)
+    arguments = (centring, centres, stats, batch_of(problem), schedule, gl.constexpr(width))
+    launch(plan, _find_centres, schedule.total, *arguments, num_warps=4 if width <= 512 else 16)
+    return centres
 
 
 @triton.jit
@@ -132,16 +124,15 @@ def hopper_dq(
         open_channel(allocate_tiles(q_map, call.GROUPS), call.GROUPS, 1),
         open_channel(allocate_tiles(dout_map, call.GROUPS), call.GROUPS, 1),
         open_inbox(allocate_tiles(k_map, call.STAGES), call.STAGES, call.GROUPS, FIRST_NAME),
-        # ForwardShared memory has room for one tile more, and v is in use for the shorter time.
+        # Shared memory has room for one tile more, and v is in use for the shorter time.
         open_inbox(allocate_tiles(v_map, 1), 1, call.GROUPS, FIRST_NAME + call.STAGES),
         (),
         (),
     )
     fence_async_shared()
     wait_for_previous(PDL)
-    start_warps(
-        _differentiate, call, shared, own, ForwardMaps(q_map, dout_map, k_map, v_map, None, None), schedule, counter
-    )
+    maps = ForwardMaps(q_map, dout_map, k_map, v_map, None, None)
+    start_warps(_differentiate, load_walk, call, shared, own, maps, schedule, counter)
 
 
 @gluon.jit
@@ -208,12 +199,12 @@ def _sweep(
         known = gl.load(excess_origin(own.stats, call.batch, sequence, rows.head.index) + queries)
         excess = row_totals(excess, gl.sum(shift, 1)) + gl.sum(known, 1)
         tile = stats_tile(own.stats, call.batch, sequence, rows.head.index) + rows.first // 64
-        dq = _corrected(dq, excess, own.centres + tile.to(gl.int64) * call.D, own.spans)
+        dq = corrected(dq, excess, own.centres + tile.to(gl.int64) * call.D, own.spans)
     return dq
 
 
 @gluon.jit
-def _corrected(dq: gl.tuple, excess: gl.tensor, centre: gl.tensor, spans: gl.tuple) -> tuple:
+def corrected(dq: gl.tuple, excess: gl.tensor, centre: gl.tensor, spans: gl.tuple) -> tuple:
     result = ()
     for at in gl.static_range(len(dq)):
         channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, dq[at].type.layout))[None, :]

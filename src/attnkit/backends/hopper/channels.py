@@ -19,10 +19,10 @@ FIRST_TURN = gl.constexpr(13)
 
 
 class Named(NamedTuple):
-    """Named barriers from `first`, at which some warpgroups arrive and one warp waits."""
+    """Named barriers from `first`, at which some warpgroups arrive and the other side waits."""
 
     first: gl.constexpr
-    groups: gl.constexpr
+    threads: gl.constexpr
 
 
 class Channel(NamedTuple):
@@ -62,13 +62,13 @@ def open_inbox(
     slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr, NAME: gl.constexpr
 ) -> Channel:
     """From one warp to some warpgroups. It takes a named barrier for each stage, and must be `drain`ed."""
-    return Channel(slots, barriers(STAGES, 1), Named(NAME, READERS))
+    return Channel(slots, barriers(STAGES, 1), Named(NAME, 128 * READERS + 32))
 
 
 @gluon.jit
 def open_outbox(slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, NAME: gl.constexpr) -> Channel:
     """From a warpgroup to one warp. It takes a named barrier for each stage."""
-    return Channel(slots, Named(NAME, 1), barriers(STAGES, 1))
+    return Channel(slots, Named(NAME, 128 + 32), barriers(STAGES, 1))
 
 
 @gluon.jit
@@ -102,7 +102,7 @@ def bands(tiles: gl.shared_memory_descriptor, at: gl.tensor, BANDS: gl.constexpr
 @gluon.jit
 def _signal(channel: Channel, signal: gl.base_value, count: gl.tensor) -> None:
     if isinstance(signal, gl.tuple):
-        arrive(signal.first + stage_of(channel, count), 128 * signal.groups + 32)
+        arrive(signal.first + stage_of(channel, count), signal.threads)
     else:
         mbarrier.arrive(signal.index(stage_of(channel, count)))
 
@@ -112,7 +112,7 @@ def _wait(channel: Channel, signal: gl.base_value, count: gl.tensor, LAST_ROUND:
     """For the signal of this message, or of the one before it in the same slot."""
     if isinstance(signal, gl.tuple):
         if not LAST_ROUND or count >= _ring(channel).shape[0]:
-            meet(signal.first + stage_of(channel, count), 128 * signal.groups + 32)
+            meet(signal.first + stage_of(channel, count), signal.threads)
     else:  # A new mbarrier lets a wait for phase 1 pass.
         phase = (count.to(gl.uint32) // _ring(channel).shape[0] & 1).to(gl.int32)
         mbarrier.wait(signal.index(stage_of(channel, count)), phase ^ 1 if LAST_ROUND else phase)

@@ -12,21 +12,29 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from attnkit.backends.common.dropout import dropped
-from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.fixed_splits import merged
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.schedule import Work
 from attnkit.backends.common.scores import LOG2E, Terms, survivors
-from attnkit.backends.common.sequences import Sequence, query_origin
-from attnkit.backends.common.softmax import LOWEST, Results, in_powers, softmax_epilogue, softmax_step
-from attnkit.backends.hopper import forward_fp8_scales as fp8
+from attnkit.backends.common.softmax import LOWEST, Results, softmax_step
 from attnkit.backends.hopper.channels import await_turn, pass_turn, receive, release, slot
-from attnkit.backends.hopper.forward_loop_fp8 import HEADROOM, sweep_fp8
-from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared
-from attnkit.backends.hopper.forward_scores import Rows, gives_reference, open_rows, skip_others, tile_scores
-from attnkit.backends.hopper.tensor_maps import await_stores, query_rows, store
+from attnkit.backends.hopper.forward_call import ForwardCall, ForwardShared, split_around
+from attnkit.backends.hopper.forward_epilogue import close_rows, store_result
+from attnkit.backends.hopper.forward_loop_fp8 import sweep_fp8
+from attnkit.backends.hopper.forward_scores import (
+    Rows,
+    fetch_queries,
+    gives_reference,
+    open_rows,
+    rows_within,
+    skip_others,
+    tile_scores,
+)
+from attnkit.backends.hopper.tensor_maps import await_stores
+from attnkit.backends.hopper.versions import barrier
 from attnkit.backends.hopper.wgmma import (
     by_rows,
     computed,
@@ -41,7 +49,6 @@ from attnkit.backends.hopper.wgmma import (
     scaled,
     start_scores,
     start_sums,
-    store_spans,
     unpacked,
     zeros,
 )
@@ -54,6 +61,8 @@ class Own(NamedTuple):
     out: tuple
     """The output's map and a tile for each warpgroup, or nothing where TMA cannot store it."""
     results: Results
+    earlier: tuple
+    """Under `batch_invariant`, for each span and warpgroup: the accumulator of the splits so far."""
 
 
 class State(NamedTuple):
@@ -101,31 +110,85 @@ def _tile(
     ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS, BITS))
     again = asked_again(shared.queue, work_count) if call.FIXED else 0
     rows, acc = open_rows(call, work, again, GROUP), zeros(call.v_spans, BITS)
-    sequence, head, first = rows.head.sequence, rows.head.index, rows.first
     row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
-    rounding = row_sum
+    rounding, runs = row_sum, again != 0
+    if call.PACKED:
+        runs |= rows.place.shares > 1  # The merge weighs parts by their maxima.
+        if rows.steps > 0:
+            fetch_queries(call, rows, slot(shared.q, q_count), call.q, 0, 1)
+            barrier()
     if rows.loaded > 0:
-        skip_others(call, shared, rows, count, GROUP)
+        if not call.SPLIT_KEYS:
+            skip_others(call, shared, rows, count, GROUP)
         count += rows.loaded
-        receive(shared.q, q_count)
-        if rows.steps == 0:
+        if not call.PACKED:
+            receive(shared.q, q_count)
+        if call.SPLIT_KEYS:
+            acc, row_max, row_sum = _sweep_splits(call, shared, own, rows, q_count, count - rows.loaded, GROUP)
+        elif call.scales is not None:
+            if rows.steps > 0:
+                acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, count - rows.steps, GROUP)
+        elif rows.steps > 0:
+            acc, row_max, row_sum, rounding = _sweep(call, shared, rows, acc, row_max, runs, q_count, count, GROUP)
+        if not call.PACKED and (call.SPLIT_KEYS or rows.steps == 0):
             release(shared.q, q_count)
-        elif call.scales is None:
-            acc, row_max, row_sum, rounding = _sweep(call, shared, rows, acc, row_max, again, q_count, count, GROUP)
-        else:
-            acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, count - rows.steps, GROUP)
         q_count += call.GROUPS
     if is_wanted(again, GROUP):
         if call.FIXED and again != 0:
             await_stores()
-        verdict, queries = sequence_verdict(call.batch, sequence), first + gl.arange(0, 64, ROW)
-        factors = softmax_epilogue(row_max, row_sum * verdict, call.terms, own.results, sequence, head, queries)
+        factors = close_rows(call, own.results, rows, row_max, row_sum)
         if call.FIXED:
             factors *= gl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding))
-        _store(call, own, scaled(acc, factors), sequence, head, first, GROUP)
+        out = (own.out[0], own.out[1].index(GROUP)) if len(own.out) > 0 else ()
+        store_result(call, own.results, rows, scaled(acc, factors), call.v_spans, out)
     if call.FIXED:
-        request(shared.requests, work_count, _is_out_of_range(call, acc, row_max, row_sum) & (again == 0), GROUP)
+        request(shared.requests, work_count, _is_out_of_range(call, acc, row_max, row_sum) & ~runs, GROUP)
     return q_count, count
+
+
+@gluon.jit
+def _sweep_splits(
+    call: ForwardCall,
+    shared: ForwardShared,
+    own: Own,
+    rows: Rows,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+) -> tuple:
+    """A sweep for each split of a fixed size, `merged` into the earlier ones. Registers hold only one accumulator."""
+    ROW: gl.constexpr = gl.SliceLayout(1, result_layout(call.KEYS))
+    empty, lowest = zeros(call.v_spans), gl.full([64], LOWEST, gl.float32, ROW)
+    for at in gl.static_range(len(empty)):
+        own.earlier[at].index(GROUP).store(empty[at])
+    row_max, row_sum, step = lowest, gl.zeros([64], gl.float32, ROW), rows.whole.first
+    while step < rows.whole.last:
+        low, step = split_around(call, rows.place, rows.whole, step)
+        part = rows_within(rows, low, step)
+        skip_others(call, shared, part, count, GROUP)
+        count += part.loaded
+        if part.steps > 0:
+            state = _sweep(call, shared, part, empty, lowest, True, q_count, count, GROUP)
+            for at in gl.static_range(len(empty)):
+                found = _merge(own.earlier[at].index(GROUP), (row_max, row_sum), state[0][at], state[1:3], call.terms)
+            row_max, row_sum = found
+    acc = ()
+    for at in gl.static_range(len(empty)):
+        acc += (own.earlier[at].index(GROUP).load(empty[at].type.layout),)
+    return acc, row_max, row_sum
+
+
+@gluon.jit
+def _merge(
+    earlier: gl.shared_memory_descriptor, before: gl.tuple, acc: gl.tensor, now: gl.tuple, terms: Terms
+) -> tuple:
+    """Into `earlier`. The tuples, like the result, are the rows' maxima and sums."""
+    stats = ()
+    for at in gl.static_range(4):
+        stats += (gl.convert_layout((before + now)[at], gl.SliceLayout(1, acc.type.layout), assert_trivial=True),)
+    acc, row_max, row_sum = merged((earlier.load(acc.type.layout), stats[0], stats[1]), acc, stats[2], stats[3], terms)
+    earlier.store(acc)
+    return gl.convert_layout(row_max, now[0].type.layout), gl.convert_layout(row_sum, now[0].type.layout)
 
 
 @gluon.jit
@@ -135,33 +198,37 @@ def _sweep(
     rows: Rows,
     acc: gl.tuple,
     row_max: gl.tensor,
-    again: gl.tensor,
+    runs: gl.tensor,
     q_count: gl.tensor,
     end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    """The weighted sum of the values, and each row's reference, its sum, and what `_rounding` adds to that."""
+    """The weighted sum of the values, and each row's reference, its sum, and what `_rounding` adds to that.
+
+    `runs` keeps the maximum running.
+    """
     DTYPE: gl.constexpr = shared.q.slots.dtype
+    RELEASES: gl.constexpr = not (call.PACKED or call.SPLIT_KEYS)
     q, count = slot(shared.q, q_count), end - rows.steps
     q_held = held(q, call.k_spans, call.HELD, call.KEYS)
     receive(shared.k, count)
     products = warpgroup_mma_wait(0, deps=[start_scores(q, slot(shared.k, count), call.k_spans, q_held)])
     release(shared.k, count)
-    if call.HELD == len(call.k_spans):  # The next q can come in.
+    if RELEASES and call.HELD == len(call.k_spans):  # The next q can come in.
         release(shared.q, q_count)
     s, positions, _ = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)
-    e, _, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
+    e, _, row_max = _running_step(s, gl.max(s, 1), row_max, call.terms)
     state = State(acc, _weights(call, rows, e, positions, DTYPE), row_max, row_shares(e), row_peaks(e) * 0)
     count += 1
 
     if call.FIXED:
-        while (count < end) & ((again != 0) | ~gives_reference(call, rows, end - count, GROUP)):
+        while (count < end) & (runs | ~gives_reference(call, rows, end - count)):
             state = _step(call, shared, rows, state, q, q_held, count, end - 1 - count, False, GROUP)
             count += 1
     for at in range(count, end):
         state = _step(call, shared, rows, state, q, q_held, at, end - 1 - at, call.FIXED, GROUP)
 
-    if call.HELD < len(call.k_spans):
+    if RELEASES and call.HELD < len(call.k_spans):
         release(shared.q, q_count)
     receive(shared.v, end - 1)
     acc = finished(start_sums(unpacked(state.weights, DTYPE), slot(shared.v, end - 1), call.v_spans, state.acc))
@@ -203,7 +270,7 @@ def _step(
         peaks = gl.maximum(state.peaks, row_peaks(e))
         state = State(acc, packed(e, DTYPE), state.row_max, state.row_sums + row_shares(e), peaks)
     else:
-        e, decay, row_max = softmax_step(s, tile_max, state.row_max, call.terms)
+        e, decay, row_max = _running_step(s, tile_max, state.row_max, call.terms)
         weights = _weights(call, rows, e, positions, DTYPE)
         row_sums = state.row_sums * by_rows(decay, state.row_sums) + row_shares(e)
         state = State(rescaled(acc, decay), weights, row_max, row_sums, state.peaks)
@@ -211,10 +278,17 @@ def _step(
 
 
 @gluon.jit
+def _running_step(s: gl.tensor, tile_max: gl.tensor, row_max: gl.tensor, terms: Terms) -> tuple:
+    """`softmax_step`, with a multiply-add even where the compiler may fuse none."""
+    e, decay, row_max = softmax_step(s, tile_max, row_max, terms)
+    return weights_from(s, row_max, terms) if terms.FOLDED else e, decay, row_max
+
+
+@gluon.jit
 def weights_from(s: gl.tensor, reference: gl.tensor, terms: Terms) -> gl.tensor:
     """One multiply-add and one exponential for each score, folded or not."""
     if terms.FOLDED:
-        e = gl.exp2(in_powers(s, terms) - reference[:, None])
+        e = gl.exp2(gl.fma(s, terms.factor * LOG2E, reference[:, None] * -1.0))
     else:
         e = gl.exp2(s * LOG2E - (reference * LOG2E)[:, None])
     return e
@@ -245,37 +319,3 @@ def _is_out_of_range(call: ForwardCall, acc: gl.tuple, reference: gl.tensor, row
     if not call.terms.FOLDED:
         is_sound &= (gl.abs(reference) < 1024) | (row_sum == 0)
     return ~is_sound
-
-
-@gluon.jit
-def _store(
-    call: ForwardCall,
-    own: Own,
-    result: gl.tuple,
-    sequence: Sequence,
-    head: gl.tensor,
-    first: gl.tensor,
-    GROUP: gl.constexpr,
-) -> None:
-    """By TMA, a tile's columns at a time, or else from the registers."""
-    for at in gl.static_range(len(result)):
-        x = result[at]
-        if call.scales is not None:
-            channels = call.v_spans[at][0] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-            x *= fp8.channel_gains(call.scales, call.batch, sequence, head, channels) * 2.0**-HEADROOM
-        if len(own.out) == 0:
-            origin = query_origin(own.results.out, sequence, head)
-            store_spans(own.results.out, origin, first, sequence.queries, (x,), (call.v_spans[at],))
-        else:
-            tile = own.out[1].index(GROUP)
-            if call.v_spans[at][0] % tile.shape[1] == 0:
-                tma.store_wait(0)
-            tile.slice(call.v_spans[at][0] % tile.shape[1], x.shape[1], dim=1).store(x.to(tile.dtype))
-            if x.shape[1] == tile.shape[1] or at == len(result) - 1:
-                fence_async_shared()
-                store(
-                    own.out[0],
-                    query_rows(sequence, head, first),
-                    call.v_spans[at][0] // tile.shape[1] * tile.shape[1],
-                    tile,
-                )

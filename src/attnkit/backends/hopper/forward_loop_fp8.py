@@ -13,8 +13,8 @@ from attnkit.backends.common.dropout import dropped
 from attnkit.backends.common.scores import LOG2E, Terms, survivors
 from attnkit.backends.common.softmax import in_powers, power
 from attnkit.backends.hopper.channels import receive, release, slot
+from attnkit.backends.hopper.forward_call import ForwardCall, ForwardShared
 from attnkit.backends.hopper.forward_fp8_scales import row_gains
-from attnkit.backends.hopper.forward_producer import ForwardCall, ForwardShared
 from attnkit.backends.hopper.forward_scores import Rows, tile_scores
 from attnkit.backends.hopper.wgmma import by_rows, resident, result_layout, row_shares, row_totals, start_scores
 

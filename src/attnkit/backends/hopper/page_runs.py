@@ -19,16 +19,12 @@ def run_of(problem: Problem, keys: int) -> int:
     return math.gcd(int(problem.inputs.k.shape[-2]), keys) if problem.inputs.block_table else keys
 
 
-def unreadable(problem: Problem) -> str | None:
-    """Why TMA cannot read a cache through its table. To copy it first would take time in the whole cache's size."""
-    inputs, left = problem.inputs, problem.options.left
-    if not (mappable(problem, inputs.k) and mappable(problem, inputs.v)):
-        return "the cache's rows are not aligned to 16 bytes"
-    if run_of(problem, LONGEST) < SHORTEST:
-        return f"a page has {inputs.k.shape[-2]} slots, and it takes multiples of {SHORTEST}"
-    if inputs.block_table and (inputs.key_start or (left is not None and left < run_of(problem, LONGEST))):
-        return "a sequence's keys may both start and end inside a page"
-    return None
+def is_readable(problem: Problem) -> bool:
+    """Whether TMA can read a cache through its table. It cannot clip a run at both ends."""
+    inputs, left, run = problem.inputs, problem.options.left, run_of(problem, LONGEST)
+    if not (mappable(problem, inputs.k) and mappable(problem, inputs.v)) or run < SHORTEST:
+        return False
+    return not (inputs.block_table and (inputs.key_start or (left is not None and left < run)))
 
 
 @gluon.jit

@@ -135,8 +135,16 @@ def take_term(
         else:  # With no bound to check, the loads can be wider.
             tile = load_term(term, batch, head, positions, False)
     else:
-        receive(channel, count)
-        stored = channel.slots.index(stage_of(channel, count) * (channel.slots.shape[0] // STAGES) + GROUP)
-        tile = stored.permute((1, 0)).load(LAYOUT) if BY_KEY else stored.load(LAYOUT)
-        release(channel, count)
+        tile = staged_tile(channel, count, LAYOUT, GROUP, BY_KEY)
+    return tile
+
+
+@gluon.jit
+def staged_tile(
+    channel: Channel, count: gl.tensor, LAYOUT: gl.constexpr, GROUP: gl.constexpr, BY_KEY: gl.constexpr
+) -> gl.tensor:
+    receive(channel, count)
+    stored = channel.slots.index(stage_of(channel, count) * (channel.slots.shape[0] // STAGES) + GROUP)
+    tile = stored.permute((1, 0)).load(LAYOUT) if BY_KEY else stored.load(LAYOUT)
+    release(channel, count)
     return tile

@@ -61,11 +61,12 @@ def mappable(problem: Problem, view: View) -> bool:
 
 def staged(plan: Plan, problem: Problem, view: View) -> View:
     """`view` if TMA can read it, or else a copy with aligned rows. A copy costs O(S), beside attention's O(S^2)."""
-    if mappable(problem, view) and view.dtype == problem.dtype:
-        return view
-    *leading, width = view.shape
-    vector = ALIGNMENT // problem.dtype.itemsize
-    copy = plan.empty((*leading, cdiv(width, vector) * vector), problem.dtype).narrow(-1, 0, width)
+    return view if mappable(problem, view) and view.dtype == problem.dtype else aligned_copy(plan, view, problem.dtype)
+
+
+def aligned_copy(plan: Plan, view: View, dtype: torch.dtype) -> View:
+    (*leading, width), vector = view.shape, ALIGNMENT // dtype.itemsize
+    copy = plan.empty((*leading, cdiv(width, vector) * vector), dtype).narrow(-1, 0, width)
     plan.call(torch.Tensor.copy_, copy, view)
     return copy
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from attnkit.backends.common.split_kv import mean_lengths
+from attnkit.backends.hopper.serving import gathers, is_copyable, is_latent, packs_heads
 from attnkit.backends.hopper.staged_terms import staged_bytes
 from attnkit.backends.hopper.wgmma import tile_width
 from attnkit.problem import BLOCKS, E4M3, PAGES, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
@@ -33,6 +34,17 @@ class ForwardTiles(NamedTuple):
     """Its registers. With three consumers it has the 32 that are left."""
     ping_pong: bool = True
     """The warpgroups take turns to issue their products."""
+    packs: bool = False
+    """With the next two, see `serving.py`."""
+    gathers: bool = False
+    latent: bool = False
+    pair_rows: int = 0
+    """See `forward_triangle.py`."""
+
+    @property
+    def registers(self) -> int:
+        """For a thread, at launch: an even share of the SM's 512. The producer's then go to the others."""
+        return 512 // (self.programs * (self.groups + 1)) // 8 * 8
 
 
 class BackwardTiles(NamedTuple):
@@ -62,6 +74,11 @@ FORWARD = {
 BANDED = ForwardTiles(2, 128, 2, term_room=0, held=1, bands=3, out_columns=64)
 """For keys of up to 192 channels, with values of up to 128."""
 FP8 = ForwardTiles(3, 128, 2, slices=2, term_room=0, ping_pong=False)
+LATENT = ForwardTiles(
+    2, 64, 2, term_room=0, out_columns=0, producer=56, ping_pong=False, packs=True, gathers=True, latent=True
+)
+INDEXED_BACKWARD = LATENT._replace(stages=1, producer=40)
+TRIANGLE = ForwardTiles(2, 64, 3, fixed=True, producer=40, ping_pong=False, pair_rows=3)
 BACKWARD = {
     32: BackwardTiles(128, 3, 32, 4, held=1),
     64: BackwardTiles(128, 3, 64, 4, held=1),
@@ -91,11 +108,17 @@ def takes_fp8(problem: Problem) -> bool:
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
+    if is_latent(problem):
+        return LATENT
+    if _is_triangle(problem):
+        return TRIANGLE
     options, width = problem.options, width_of(problem)
     tiles = FP8 if takes_fp8(problem) else FORWARD[width]
     terms = (problem.inputs.bias, problem.inputs.mask)
     # Dropout, and terms that vary along a row, need registers by the tile.
     heavy = not problem.features <= LIGHT or options.dropout_p or any(term and term.step(-1) for term in terms)
+    if packs_heads(problem) or gathers(problem) or options.batch_invariant:
+        return _serving_tiles(problem, tiles._replace(held=0 if heavy else tiles.held))
     if _is_banded(problem):
         tiles = BANDED
     if problem.inputs.block_table:  # The producer holds a page for each run of keys.
@@ -116,6 +139,41 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return tiles._replace(held=0 if heavy else tiles.held, fixed=_can_fix_reference(problem))
 
 
+def _serving_tiles(problem: Problem, tiles: ForwardTiles) -> ForwardTiles:
+    """Under `batch_invariant` a tile's keys set the order of each sum, so only the head size may choose them."""
+    packs, gathered = packs_heads(problem), gathers(problem)
+    producer = 40 if not gathered else 56 if is_copyable(problem) else 72
+    out_columns = 0 if packs or problem.options.batch_invariant else tiles.out_columns
+    return tiles._replace(
+        groups=2,
+        term_room=0,
+        out_columns=out_columns,
+        fixed=_can_fix_reference(problem),
+        held=0 if producer > 56 else tiles.held,
+        producer=producer,
+        packs=packs,
+        gathers=gathered,
+    )
+
+
+def bias_sharers(problem: Problem) -> int:
+    """How many batch entries in a row share a bias that varies by query and key."""
+    bias = problem.inputs.bias
+    if bias is None or not (bias.step(-2) and bias.step(-1)) or bias.dtype == torch.float64:
+        return 1
+    size, stride = bias.batch_axes(problem.batch_shape)[0]
+    return 1 if stride else size
+
+
+def _is_triangle(problem: Problem) -> bool:
+    mask = problem.inputs.mask
+    known = PLAIN | {"bias"} | ({"fill_masked", "bool_mask"} if problem.options.fill_masked else set())
+    if not problem.features <= known or problem.dtype != torch.bfloat16 or width_of(problem) > 32:
+        return False
+    is_by_key = mask is None or (mask.step(-1) and not mask.step(-2) and not mask.step(-3))
+    return bool(is_by_key) and problem.queries > 64 and bias_sharers(problem) >= 8
+
+
 def _wastes_large_tiles(problem: Problem) -> bool:
     """Those of 192 queries would be padded too much, or have so few steps that only more programs hide their ends."""
     queries, keys = mean_lengths(problem)
@@ -125,7 +183,7 @@ def _wastes_large_tiles(problem: Problem) -> bool:
 def _can_fix_reference(problem: Problem) -> bool:
     """fp16 has too little range. Where a term may put the first tile far below the rest, too many would be redone."""
     mask, known = problem.inputs.mask, PLAIN | RANGES | BLOCKS | PARTIAL_TILES | PAGES
-    known |= {"packed_cache", "sinks", "softcap"}
+    known |= {"packed_cache", "sinks", "softcap", "k_descale", "v_descale"}
     if problem.options.right == 0:  # ALiBi's scores then fall along the walk.
         known |= {"alibi_slopes"}
     if mask and not mask.step(-2) and mask.step(-1) and not problem.sparse:  # Its list says which tiles it changes.

@@ -179,7 +179,7 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> tuple:
 
 
 @gluon.constexpr_function
-def _by_fours(width: int) -> Any:
+def by_fours(width: int) -> Any:
     """`result_layout` after neighbours swap pairs. A thread then has four columns in a row, and stores fill sectors."""
     registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
@@ -198,7 +198,7 @@ def store_spans(
 ) -> None:
     """From the registers, to the 64 rows from `first` as far as they lie before `end`."""
     for at in gl.static_range(len(sums)):
-        tile = gl.convert_layout(sums[at].to(x.pointer.dtype.element_ty), _by_fours(spans[at][1]))
+        tile = gl.convert_layout(sums[at].to(x.pointer.dtype.element_ty), by_fours(spans[at][1]))
         rows = first + gl.arange(0, 64, gl.SliceLayout(1, tile.type.layout))[:, None]
         channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, tile.type.layout))[None, :]
         store_rows(x, origin, rows, channels, rows < end, tile, ADD)

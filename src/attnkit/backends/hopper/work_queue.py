@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from attnkit.backends.common.schedule import Schedule, Work
+from attnkit.backends.common.schedule import Work
 from attnkit.backends.hopper.channels import Channel, open_channel, receive, release, reserve, stage_of
 from attnkit.runtime.plan import Plan
 
@@ -35,26 +35,26 @@ class TileCounter(NamedTuple):
     """0 if each program has just one tile, and need not wait for a draw."""
 
 
-def tile_counter(plan: Plan, schedule: Schedule, programs: int, ordered: bool = False) -> TileCounter:
+def tile_counter(plan: Plan, total: int, programs: int, ordered: bool = False) -> TileCounter:
     """With `ordered`, a program may wait for any lower tile index, as its holder is sure to be running."""
-    return TileCounter(plan.counter(in_use := ordered or schedule.total > programs), int(in_use))
+    return TileCounter(plan.counter(in_use := ordered or total > programs), int(in_use))
 
 
 @gluon.jit
-def first_index(counter: TileCounter, schedule: Schedule) -> gl.tensor:
+def first_index(counter: TileCounter, total: gl.tensor) -> gl.tensor:
     index = gl.program_id(0)
     if counter.in_use != 0:
-        index = next_index(counter, schedule)
+        index = next_index(counter, total)
     return index
 
 
 @gluon.jit
-def next_index(counter: TileCounter, schedule: Schedule) -> gl.tensor:
+def next_index(counter: TileCounter, total: gl.tensor) -> gl.tensor:
     """Each program draws until it gets an index past the end, so the number of draws is known."""
-    index = schedule.total
+    index = total
     if counter.in_use != 0:
         index = gl.atomic_add(counter.pointer, 1, sem="relaxed")
-        gl.store(counter.pointer, 0, mask=index == schedule.total + gl.num_programs(0) - 1)
+        gl.store(counter.pointer, 0, mask=index == total + gl.num_programs(0) - 1)
     return index
 
 
@@ -131,8 +131,9 @@ def request(words: gl.shared_memory_descriptor, count: gl.tensor, wanted: gl.ten
 def requests(queue: Channel, words: gl.shared_memory_descriptor, count: gl.tensor, GROUPS: gl.constexpr) -> gl.tensor:
     """Producer: before it posts a message, who wants the tile of the one `LAG` before it."""
     reserve(queue, count)
+    ALL: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
     again = count * 0
     if count >= LAG:
         for group in gl.static_range(GROUPS):
-            again |= gl.max(words.index((count - LAG & 3) * 4 + group).load(gl.BlockedLayout([4], [32], [1], [0])), 0)
+            again |= gl.max(words.index((count - LAG & 3) * 4 + group).load(ALL), 0)
     return again

@@ -40,10 +40,15 @@ def _running(plan: Planner) -> Any:
     return lambda tensors, settings: plan_cache.run(plan, *as_planned(tensors, settings))
 
 
-def _run_forward(tensors: Tensors, settings: Settings) -> Results:
-    if tensors["v"].data_ptr() == tensors["k"].data_ptr() and _is_latent(tensors["k"], tensors["v"]):
-        settings = settings | {"v_in_k": True}
-    return plan_cache.run(planner.forward, *as_planned(tensors, settings))
+def _running_latent(plan: Planner) -> Any:
+    """It tells the planner where v is a view of k's first channels."""
+
+    def run(tensors: Tensors, settings: Settings) -> Results:
+        if tensors["v"].data_ptr() == tensors["k"].data_ptr() and _is_latent(tensors["k"], tensors["v"]):
+            settings = settings | {"v_in_k": True}
+        return plan_cache.run(plan, *as_planned(tensors, settings))
+
+    return run
 
 
 def _is_latent(k: Tensor, v: Tensor) -> bool:
@@ -67,7 +72,7 @@ def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
 
 forward = _operator(
     schema("attention", results=3),
-    _run_forward,
+    _running_latent(planner.forward),
     rules.fake_forward,
     _ELSEWHERE,
     rules.forward_axes,
@@ -89,7 +94,7 @@ forward_with_maxima = _operator(
 
 backward = _operator(
     schema("attention_backward", ("dout", "dlse", "out", "lse", "lse_rest"), ("bool want_dbias=True",), results=5),
-    _running(planner.backward),
+    _running_latent(planner.backward),
     rules.fake_backward,
     _ELSEWHERE,
     rules.backward_axes,

@@ -20,7 +20,7 @@ FORWARD_ONLY = {"batch_invariant": False}
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
-    return _add_forward(plan, problem, backend)[: 4 if problem.options.row_maxima else 3]
+    return _add_forward(plan, problem, backend, "only_first" in settings)[: 4 if problem.options.row_maxima else 3]
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
@@ -39,7 +39,7 @@ def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
     if problem.options.appended and 0 not in (problem.batch, problem.keys, *problem.inputs.k.shape):
         q = backend.append(plan, problem, new, settings["interleaved"])
         problem = replace(problem, inputs=problem.inputs._replace(q=q))
-    outputs = _add_forward(plan, problem, backend)
+    outputs = _add_forward(plan, problem, backend, "only_first" in settings)
     return outputs.out, outputs.lse
 
 
@@ -59,6 +59,7 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
     problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
+    problem = replace(problem, options=problem.options._replace(v_in_k=False))  # It only helps to pick the back end.
     dq, dk, dv = (problem.by_head(plan.empty(views[name].shape, problem.out_dtype)) for name in "qkv")
     bias = views.get("bias") if settings["want_dbias"] else None
     gradients = Gradients(
@@ -147,12 +148,13 @@ def _like_lse(plan: Plan, problem: Problem) -> View:
     return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
 
 
-def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
+def _add_forward(plan: Plan, problem: Problem, backend: Backend, discards_lse: bool = False) -> Outputs[View]:
     out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
     optional = (
         _like_lse(plan, problem) if wanted else None for wanted in (problem.additive, problem.options.row_maxima)
     )
-    outputs = Outputs(out, _like_lse(plan, problem), *optional)
+    allocate = plan.discarded if discards_lse and not problem.empty else plan.empty
+    outputs = Outputs(out, problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype)), *optional)
     if problem.empty:
         plan.call(_forward_without_scores, problem.inputs, outputs)
     else:

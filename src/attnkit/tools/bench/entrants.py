@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnkit
+from attnkit.tools.bench.serving_workloads import Mixed
 from attnkit.tools.bench.sparse_workloads import BlockSparse
 from attnkit.tools.bench.workloads import Attention, Forward, Inputs, Softmax, Triangle, Workload
 
@@ -140,6 +141,8 @@ def _fa4(workload: Attention, inputs: Inputs) -> Forward:
     if isinstance(workload, BlockSparse):
         lists = _block_lists(inputs["block_map"])
         options["block_sparse_tensors"] = BlockSparseTensorsTorch(*lists, block_size=workload.blocks)
+    if isinstance(workload, Mixed):
+        options |= {"cu_seqlens_q": inputs["cu_seqlens_q"], "max_seqlen_q": max(workload.prefills)}
     if "block_table" in inputs:
         options |= {"page_table": inputs["block_table"], "seqused_k": inputs["cache_seqlens"]}
     function = cute.flash_attn_varlen_func if workload.packed or "block_table" in inputs else cute.flash_attn_func
@@ -203,9 +206,15 @@ def _negate(workload: Softmax, inputs: Inputs) -> Forward:
     return inputs["x"].neg
 
 
+def _copy_half_the_cache(workload: Attention, inputs: Inputs) -> Forward:
+    """It reads and writes as many bytes in all as decoding reads."""
+    return inputs["k"][: len(inputs["k"]) // 2].neg
+
+
 ATTNKIT = Entrant("attnkit", _attnkit, ours=True, compiles="variant")
 PORTABLE = Entrant("portable", _attnkit, _portable, ours=True, compiles="variant")
 DETERMINISTIC = Entrant("deterministic", partial(_attnkit, deterministic=True), ours=True, compiles="variant")
+INVARIANT = Entrant("invariant", partial(_attnkit, batch_invariant=True), ours=True, compiles="variant")
 PLAIN = Entrant("plain", _attnkit, ours=True, plain=True, compiles="variant")
 
 SDPA = Entrant("sdpa", _sdpa, heads_first=_sdpa_heads_first)
@@ -220,3 +229,4 @@ EAGER = Entrant("eager", _eager_softmax)
 COMPILED = Entrant("compiled", _compiled_softmax, _compiler_settings, compiles="shape")
 COPY = Entrant("copy", _copy, checked=False)
 NEGATE = Entrant("negate", _negate, checked=False)
+CACHE_COPY = Entrant("copy", _copy_half_the_cache, checked=False)

@@ -131,6 +131,24 @@ class Ceiling:
 
 
 @dataclass(frozen=True)
+class Rate:
+    """attnkit's own, where no peer can be entered. The target applies to the geometric mean."""
+
+    what: str
+    target: float
+    topic: str  # the words that a case must have
+
+    def judge(self, measured: Measured) -> Finding | None:
+        chosen = [(case, each) for case, each in measured if case.matches(self.topic) and _entered(case, "attnkit")]
+        rates = {case.label: rate for case, each in chosen if (rate := _figures(each, "rate").get("attnkit"))}
+        if not rates:
+            return Finding(self.what, None, None, None, 0, len(chosen), f">= {self.target:g}") if chosen else None
+        mean, worst = statistics.geometric_mean(rates.values()), min(rates, key=rates.__getitem__)
+        met = mean >= self.target if len(rates) == len(chosen) else None
+        return Finding(self.what, mean, rates[worst], worst, len(rates), len(chosen), f">= {self.target:g}", met)
+
+
+@dataclass(frozen=True)
 class Growth:
     """The power of N by which attnkit's peak memory in triangle attention grows: the slope of a log-log fit."""
 

@@ -1,4 +1,4 @@
-"""The suites of inference: FP8, decoding, and calls that take microseconds."""
+"""The suites of inference: FP8, decoding, prefill, latent heads, and calls that take microseconds."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,22 +6,51 @@ from itertools import product
 from typing import Any
 
 from attnkit.tools.bench import entrants as e
-from attnkit.tools.bench.cases import Case, Suite
-from attnkit.tools.bench.goals import Ceiling, Ratio
-from attnkit.tools.bench.serving_workloads import Decode, Fp8
+from attnkit.tools.bench.cases import APART, Case, Suite
+from attnkit.tools.bench.goals import Ceiling, Rate, Ratio
+from attnkit.tools.bench.serving_workloads import Decode, Fp8, LatentDecode, ManyHeadedDecode, Mixed, TopK
 from attnkit.tools.bench.sparse_suites import VIDEO
 from attnkit.tools.bench.workloads import Attention
 
 PREFILL = Decode(4, 8192, 32, 128, causal=True, group=4, queries=2048)
+MIXED = Mixed(98, 4096, 32, 128, causal=True, group=4, shortest=128, prefills=(2048, 2048))
+STEPS = [Decode(batch, length, 32, 128, group=4) for batch, length in ((1, 131072), (32, 8192), (128, 1024))]
+LATENT_CACHES = ((128, 4096), (32, 16384))
+
+
+def _latent(heads: int) -> dict[str, Any]:
+    return {"heads": heads, "group": heads, "head_size": 576, "value_size": 512}
 
 
 def _decode() -> Iterator[Case]:
-    steps = [Decode(batch, length, 32, 128, group=4) for batch, length in ((1, 131072), (32, 8192), (128, 1024))]
-    yield from (Case(step, "forward", (e.ATTNKIT, e.CUDNN, e.FA2)) for step in steps)
+    yield from (Case(step, "forward", (e.ATTNKIT, e.CUDNN, e.FA2)) for step in STEPS)
     changes: list[dict[str, Any]] = [{"page": 16}, {"queries": 4, "causal": True}, {"quantised": True}]
-    for change, step in product(changes, steps):
+    for change, step in product(changes, STEPS):
         yield Case(replace(step, **change), "forward", (e.ATTNKIT, e.PLAIN), step)
-    yield Case(replace(steps[1], length=32768, shortest=100), "forward", (e.ATTNKIT, e.PLAIN), steps[1])
+    yield Case(replace(STEPS[1], length=32768, shortest=100), "forward", (e.ATTNKIT, e.PLAIN), STEPS[1])
+    for size in LATENT_CACHES:
+        yield Case(LatentDecode(*size, **_latent(16), page=64), "forward", (e.ATTNKIT, e.PORTABLE, e.CACHE_COPY))
+
+
+def _prefill() -> Iterator[Case]:
+    entrants = (e.ATTNKIT, e.PORTABLE, e.FA4)
+    for topic, workload in (("prefill", PREFILL), ("", MIXED)):
+        yield from (Case(replace(workload, page=page), "forward", entrants, topic=topic) for page in (16, 128))
+    yield Case(replace(PREFILL, page=1), "forward", (e.ATTNKIT, e.PORTABLE))
+    yield Case(replace(PREFILL, page=16, quantised=True), "forward", (e.ATTNKIT, e.PORTABLE))
+
+
+def _latent_products() -> Iterator[Case]:
+    for size in LATENT_CACHES:
+        yield Case(ManyHeadedDecode(*size, **_latent(128), page=64), "forward", (e.ATTNKIT, e.PORTABLE))
+    for phase, heads in product(APART, (64, 128)):
+        yield Case(TopK(1, 8192, **_latent(heads), queries=4096), phase, (e.ATTNKIT, e.PORTABLE))
+
+
+def _invariant() -> Iterator[Case]:
+    prefills = [replace(PREFILL, page=128), Attention(4, 4096, 32, 128, causal=True, group=4)]
+    for topic, workloads in (("prefill", prefills), ("decoding", STEPS)):
+        yield from (Case(workload, "forward", (e.ATTNKIT, e.INVARIANT), topic=topic) for workload in workloads)
 
 
 def short_calls() -> Iterator[Attention]:
@@ -76,13 +105,35 @@ SUITES = (
             Ratio("4 queries / plain", ("plain",), 0.85, topic="q4"),
             Ratio("spread lengths / plain", ("plain",), 0.8, topic="spread"),
             Ratio("e4m3 cache, steps a second / plain", ("plain",), 1.6, topic="e4m3", speed="seconds"),
+            Ratio("16 latent heads / a copy", ("copy",), 0.85),
         ),
     ),
     Suite(
         "prefill",
-        "2,048 queries over a paged cache, 32 heads over 8",
-        tuple(Case(replace(PREFILL, page=page), "forward", (e.ATTNKIT, e.PORTABLE, e.FA4)) for page in (16, 128)),
-        (Ratio("attnkit / FA4", ("fa4",), 1.0), Ratio("portable / FA4", ("fa4",), entrant="portable")),
+        "A paged cache, 32 heads over 8: prefills of 2,048 queries, alone and beside 96 decoding rows",
+        tuple(_prefill()),
+        (
+            Ratio("prefill / FA4", ("fa4",), 1.0, topic="prefill"),
+            Ratio("with decoding rows / FA4", ("fa4",), 1.1, topic="mixed"),
+            Ratio("attnkit / portable", ("portable",)),
+        ),
+        as_time=True,
+    ),
+    Suite(
+        "latent",
+        "Latent heads of 576 channels: decoding, and each query's top 2,048 keys",
+        tuple(_latent_products()),
+        (
+            Rate("decoding with 128 heads", 550, "cache"),
+            Rate("top-k, forward", 450, "top2k fwd"),
+            Rate("top-k, backward", 200, "top2k bwd"),
+        ),
+    ),
+    Suite(
+        "invariant",
+        "batch_invariant beside the default",
+        tuple(_invariant()),
+        tuple(Ratio(f"{x} / the default", ("attnkit",), 0.8, "invariant", x) for x in ("prefill", "decoding")),
         as_time=True,
     ),
     Suite(

@@ -1,14 +1,17 @@
-"""Workloads of inference: a step of decoding over a KV cache, and attention in FP8."""
+"""Workloads of inference: calls over a KV cache, top-k keys, and attention in FP8."""
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import attnkit
-from attnkit.tools.bench.workloads import Attention, Draw, Expected, Forward, Inputs
+from attnkit.sparse import Pattern
+from attnkit.tools.bench.workloads import ALL, LAST, Attention, Draw, Expected, Forward, Inputs, short
+from attnkit.tools.exact import exact_attention
 
 E4M3 = torch.float8_e4m3fn
 DESCALE = 1 / 16  # of a standard normal tensor that is stored as e4m3
@@ -92,7 +95,7 @@ class Decode(Attention):
     def call(self, inputs: Inputs, **extra: Any) -> Forward:
         options: dict[str, Any] = {name: inputs.get(name) for name in ("cache_seqlens", "block_table")}
         options |= {"causal": self.causal, "descale": _descale(inputs) if self.quantised else None}
-        return partial(attnkit.attention_with_kvcache, inputs["q"], inputs["k"], inputs["v"], **options)
+        return partial(attnkit.attention_with_kvcache, inputs["q"], inputs["k"], inputs["v"], **options, **extra)
 
     def terms(self, inputs: Inputs, rows: slice) -> dict[str, Any]:
         ends = inputs["cache_seqlens"][:, None, None, None]
@@ -105,3 +108,96 @@ class Decode(Attention):
         if self.page:
             inputs |= {name: inputs[name][inputs["block_table"]].flatten(1, 2) for name in "kv"}
         return super().expected(inputs, gradients)
+
+
+@dataclass(frozen=True)
+class Mixed(Decode):
+    """One causal call with packed queries: decoding rows of spread lengths, and then some prefills of `length` keys."""
+
+    unit: ClassVar[str] = "TFLOP/s"
+
+    prefills: tuple[int, ...] = ()  # their queries
+
+    @property
+    def variant(self) -> str:
+        return f"{super().variant} mixed"
+
+    @property
+    def sequences(self) -> list[tuple[int, int]]:
+        """Their queries and keys."""
+        lengths = torch.linspace(self.shortest or self.length, self.length, self.batch - len(self.prefills))
+        return [(1, length) for length in lengths.round().int().tolist()] + [(n, self.length) for n in self.prefills]
+
+    def work(self, phase: str) -> float:
+        return 4 * self.heads * self.head_size * sum(n * (keys - (n - 1) / 2) for n, keys in self.sequences) / 1e12
+
+    def inputs(self, draw: Draw) -> Inputs:
+        queries, keys = zip(*self.sequences, strict=True)
+        ints = partial(torch.tensor, dtype=torch.int32, device=draw.device)
+        q = draw.normal(sum(queries), self.heads, self.head_size, dtype=self.dtype)
+        packing = {"q": q, "dout": q, "cache_seqlens": ints(keys), "cu_seqlens_q": ints([0, *accumulate(queries)])}
+        return super().inputs(draw) | packing
+
+    def call(self, inputs: Inputs, **extra: Any) -> Forward:
+        return super().call(inputs, cu_seqlens_q=inputs["cu_seqlens_q"], **extra)
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        group, parts = slice(-self.group, None), []
+        edges = pairwise(inputs["cu_seqlens_q"].tolist())
+        for (first, stop), (_, keys), pages in zip(edges, self.sequences, inputs["block_table"], strict=True):
+            k, v = (inputs[name][:, :, LAST][pages].flatten(0, 1)[None, :keys] for name in "kv")
+            parts.append(exact_attention(inputs["q"][None, first:stop, group], k, v, causal=True)["out"][0])
+        return {"out": Expected((ALL, group), torch.cat(parts))}
+
+
+@dataclass(frozen=True)
+class LatentDecode(Decode):
+    """v is a view of k's first `value_size` channels."""
+
+    def work(self, phase: str) -> float:
+        return sum(self.lengths) * self.head_size * self.dtype.itemsize / 1e12
+
+    def inputs(self, draw: Draw) -> Inputs:
+        made = super().inputs(draw)
+        return made | {"v": made["k"][..., : self.value_size]}
+
+
+@dataclass(frozen=True)
+class ManyHeadedDecode(LatentDecode):
+    """Bound by its products, and so counted in those."""
+
+    unit: ClassVar[str] = "TFLOP/s"
+
+    def work(self, phase: str) -> float:
+        return Attention.work(self, phase)
+
+
+@dataclass(frozen=True)
+class TopK(Attention):
+    """Latent heads under `Pattern.from_indices`. Each query has `picks` keys, drawn without repeats."""
+
+    picks: int = 2048
+
+    @property
+    def variant(self) -> str:
+        return f"{super().variant} top{short(self.picks)}"
+
+    def work(self, phase: str) -> float:
+        return super().work(phase) * self.picks / self.length
+
+    def inputs(self, draw: Draw) -> Inputs:
+        made = {name: x for name, x in super().inputs(draw).items() if name != "v"}
+        scores = draw.normal(self.batch, 1, made["q"].shape[1], self.length, dtype=torch.float32)
+        return made | {"indices": scores.topk(self.picks).indices.int()}
+
+    def call(self, inputs: Inputs, **extra: Any) -> Forward:
+        q, k, pattern = inputs["q"], inputs["k"], Pattern.from_indices(inputs["indices"])
+        return partial(attnkit.attention, q, k, k[..., : self.value_size], sparsity=pattern, **extra)
+
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last queries."""
+        part, k = (ALL, slice(-16, None)), inputs["k"]
+        mask = Pattern.from_indices(inputs["indices"][:, :, part[1]]).counts(self.length) > 0
+        dout = inputs["dout"][part] if gradients else None
+        exact = exact_attention(inputs["q"][part], k, k[..., : self.value_size], dout, mask=mask)
+        return {name: Expected(part, exact[name]) for name in ("out", "dq") if name in exact}
