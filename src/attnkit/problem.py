@@ -215,13 +215,15 @@ class Options(NamedTuple):
     """v is a view of k's first channels, as in a latent cache. A forward may then read both at once."""
     batch_invariant: bool = False
     """A row's results depend on nothing but its own query, keys and values. See `backends/common/fixed_splits.py`."""
+    only_first: bool = False
+    """Nobody reads a forward's LSE, so it may be written anywhere, and need not be exact."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
 # leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
 PLAIN = frozenset(
     {"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend", "whole_rows"}
-    | {"v_in_k"}
+    | {"v_in_k", "only_first"}
 )
 RANGES = frozenset(
     {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}

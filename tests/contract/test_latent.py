@@ -33,7 +33,7 @@ def decode(backend, shape, dim, value_dim, dtype=float16, **options):
 def test_paged_decoding(backend, dim, value_dim, dtype):
     backend.require(dtype)
     shapes = [Shape(1, 2, 64, 2, 1), Shape(3, 1, 1024, 16, 1), Shape(2, 2, 208, 128, 1)]
-    shapes += [Shape(2, 70, 304, 6, 2), Shape(90, 1, 2048, 128, 1), Shape(300, 3, 208, 20, 1)]
+    shapes += [Shape(2, 70, 304, 6, 2), Shape(80, 1, 1104, 4, 1), Shape(150, 3, 208, 20, 1)]
     for shape in backend.affordable(shapes):
         q, keys, terms, got = decode(backend, shape, dim, value_dim, dtype)
         assert_forward_accurate(*got, q, keys, keys[..., :value_dim], label=str(shape), **terms)

@@ -34,6 +34,8 @@ def check_triangle(inputs, mask, scale=None):
     dout = random_dout(inputs["q"], inputs["v"])
     got = differentiate(lambda **x: (attnkit.triangle_attention(**x, mask=mask, scale=scale), None), inputs, dout)
     assert got["out"].dtype == inputs["q"].dtype
+    with torch.no_grad():  # It then works out no LSE.
+        assert torch.equal(got["out"], attnkit.triangle_attention(**inputs, mask=mask, scale=scale))
     assert_accurate(got, oracle, inputs, dout, layout="bhsd", label=describe(**inputs, mask=mask, scale=scale))
     return got
 

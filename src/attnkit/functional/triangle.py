@@ -26,4 +26,4 @@ def triangle_attention(
         raise ValueError(f"q has shape {tuple(q.shape)}; expected (B, N, H, S, D) or (N, H, S, D)")
     if mask is not None:
         tensors["mask"], settings["fill_masked"] = mask.to(torch.bool), True
-    return operators.forward(tensors, settings)[0]
+    return operators.forward(tensors, settings, only_first=True)[0]

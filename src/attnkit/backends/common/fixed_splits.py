@@ -24,7 +24,7 @@ from attnkit.backends.common.split_kv import (
 from attnkit.problem import Problem
 from attnkit.runtime.sizes import cdiv
 
-SPLIT_KEYS = 512
+SPLIT_KEYS = 1024
 MOST_PART_BYTES = 2**29
 UNFUSED = {"enable_fp_fusion": False}
 """The compiler could fuse a product and a sum in one kernel, and not in another."""

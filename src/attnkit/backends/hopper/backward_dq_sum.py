@@ -99,6 +99,13 @@ def advance_counter(pieces: Pieces, piece: gl.tensor) -> None:
 
 
 @gluon.jit
+def is_stored(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
+    """Whether the first has come and gone. Asking commits to nothing, so it can be done while waiting."""
+    CODE: gl.constexpr = "ld.acquire.gpu.global.b32 $0, [$1]; fence.proxy.async.global;"
+    return gl.inline_asm_elementwise(CODE, "=r,l", [pieces.counters + piece], gl.int32, False, 1) == 2
+
+
+@gluon.jit
 def claim(pieces: Pieces, piece: gl.tensor) -> gl.tensor:
     """Whether we come first. Who does makes the counter 1, and the others wait until it has advanced it."""
     found = gl.atomic_max(pieces.counters + piece, 1, sem="acquire")

@@ -56,6 +56,7 @@ from attnkit.backends.hopper.versions import reinterpret
 from attnkit.backends.hopper.wgmma import (
     finished,
     held,
+    in_pairs,
     packed,
     resident,
     result_layout,
@@ -158,7 +159,7 @@ def _step(
     else:
         dp = warpgroup_mma_wait(0, deps=[next_dp])
     ds = score_gradient(p, dp, row_stat(call, shared, count, DELTA), call.terms, keep)
-    ds = modify_backward(ds, call.terms, chain).to(dout.dtype)
+    ds = in_pairs(modify_backward(ds, call.terms, chain), dout.dtype)
     ds_operand = gl.convert_layout(ds, OPERAND)
     if call.pieces.COUNT > 1 and not call.PAIRED:  # dq goes before dk, and is on its way out while that is summed.
         _share(call, shared, ds, count, GROUP)

@@ -13,7 +13,7 @@ from attnkit.backends.common.schedule import Schedule, Work, key_work
 from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Batch, Sequence, open_sequence
 from attnkit.backends.common.strided import Strided
-from attnkit.backends.hopper.backward_dq_sum import LINE, Pieces, advance_counter, await_counter, claim
+from attnkit.backends.hopper.backward_dq_sum import LINE, Pieces, advance_counter, await_counter, claim, is_stored
 from attnkit.backends.hopper.channels import Channel, announce, bands, drain, receive, release, slot, stage_of
 from attnkit.backends.hopper.staged_terms import send_term
 from attnkit.backends.hopper.tensor_maps import key_extent, key_rows, load, load_tile, query_rows, store
@@ -244,9 +244,10 @@ def _write_pieces(
     piece = tile * call.pieces.COUNT + FIRST
     if call.pieces.ORDERED:
         await_counter(call.pieces, piece, rank)
+    first = rank == 0 if call.pieces.ORDERED else ~is_stored(call.pieces, piece)
     receive(shared.outbox, sent)
-    # Not claimed until it is at hand, or those who wait for it could be holding it up.
-    first = rank == 0 if call.pieces.ORDERED else claim(call.pieces, piece)
+    if not call.pieces.ORDERED and first:  # Not until it is at hand, or those who wait for it could be holding it up.
+        first = claim(call.pieces, piece)
     for at in gl.static_range(0, call.pieces.COUNT - FIRST, 2):
         if at > 0:
             receive(shared.outbox, sent)

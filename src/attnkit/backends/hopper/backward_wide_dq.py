@@ -35,6 +35,7 @@ from attnkit.backends.hopper.wgmma import (
     constant,
     finished,
     held,
+    in_pairs,
     resident,
     result_layout,
     row_shares,
@@ -189,7 +190,7 @@ def _sweep(
         dp = computed(next_dp, count)  # Not before p, which is made while this runs.
         release(shared.v, count)
         ds = score_gradient(p, dp, delta, call.terms, keep)
-        ds = modify_backward(ds, call.terms, chain).to(k.dtype)
+        ds = in_pairs(modify_backward(ds, call.terms, chain), k.dtype)
         next_dq = start_sums(ds, k, own.spans, dq)
         if own.stats.CENTRED:
             excess += row_shares(ds.to(gl.float32))

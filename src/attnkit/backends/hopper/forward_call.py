@@ -271,7 +271,12 @@ def index_entries(call: ForwardCall, place: Place, at: gl.tensor) -> gl.tensor:
 @gluon.jit
 def indexed_keys(call: ForwardCall, place: Place, step: gl.tensor, offsets: gl.tensor) -> tuple:
     """A step's keys, and which of them the query sees."""
-    sequence, keys = place.sequence, index_entries(call, place, step * call.KEYS + offsets)
-    low = gl.maximum(sequence.key_start, place.top + sequence.behind)
-    high = gl.minimum(sequence.key_end, place.top + sequence.ahead + 1)
-    return keys.to(gl.int32), (keys >= low) & (keys < high)
+    keys = index_entries(call, place, step * call.KEYS + offsets)
+    return keys.to(gl.int32), is_seen(place, keys)
+
+
+@gluon.jit
+def is_seen(place: Place, keys: gl.tensor) -> gl.tensor:
+    """By the tile's first query."""
+    low = gl.maximum(place.sequence.key_start, place.top + place.sequence.behind)
+    return (keys >= low) & (keys < gl.minimum(place.sequence.key_end, place.top + place.sequence.ahead + 1))

@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from attnkit.backends.common.e4m3 import from_e4m3
-from attnkit.backends.common.pages import key_pointers
-from attnkit.backends.common.strided import Strided, load_rows
+from attnkit.backends.common.pages import locate
+from attnkit.backends.common.sequences import clamp
+from attnkit.backends.common.strided import Strided, load_rows, plane
 from attnkit.backends.hopper.channels import Channel, Named, barriers, reserve, slot, stage_of
 from attnkit.backends.hopper.forward_call import ForwardCall, Place, indexed_keys, key_slice
 
@@ -42,18 +43,23 @@ def gather_step(
     else:
         offsets, live = indexed_keys(call, place, step, offsets)
         first, offsets = 0, gl.where(live, offsets, 0)
-    rows = key_pointers(call.gathered.k, call.pages, sequence, kv_head, first, offsets, live)
-    _fill(k, count, call.gathered.k, rows, live, call.gathered.COPIED)
+    if call.pages is None:
+        entries, rows = sequence.batch, sequence.key_begin + first + offsets
+    else:
+        entries, rows = locate(call.pages, sequence, first + offsets, live)
+        entries = clamp(entries, 0, call.pages.count - 1)
+    _fill(k, count, call.gathered.k, (entries, kv_head, rows), live, call.gathered.COPIED)
     if len(v) > 0:
-        rows = key_pointers(call.gathered.v, call.pages, sequence, kv_head, first, offsets, live)
-        _fill(v, count, call.gathered.v, rows, live, call.gathered.COPIED)
+        _fill(v, count, call.gathered.v, (entries, kv_head, rows), live, call.gathered.COPIED)
 
 
 @gluon.jit
 def _fill(
-    channel: Channel, count: gl.tensor, x: Strided, rows: gl.tensor, live: gl.tensor, COPIED: gl.constexpr
+    channel: Channel, count: gl.tensor, x: Strided, index: gl.tuple, live: gl.tensor, COPIED: gl.constexpr
 ) -> None:
+    """`index` is each row's batch entry or page, its head, and its row there."""
     tile, full = slot(channel, count), channel.full.index(stage_of(channel, count))
+    rows = plane(x, index[0], index[1]) + index[2] * x.row
     if COPIED:
         reserve(channel, count)
         parts = tile if isinstance(tile, gl.tuple) else (tile,)

@@ -23,9 +23,11 @@ from attnkit.backends.hopper.forward_call import (
     Place,
     index_entries,
     indexed_keys,
+    is_seen,
 )
 from attnkit.backends.hopper.forward_epilogue import close_rows, store_result
 from attnkit.backends.hopper.forward_gather import allocate_rows, open_gathered
+from attnkit.backends.hopper.forward_loop import weights_from
 from attnkit.backends.hopper.forward_producer import load_walk, start_warps
 from attnkit.backends.hopper.forward_scores import Rows, fetch_queries, open_rows, tile_scores
 from attnkit.backends.hopper.wgmma import (
@@ -46,8 +48,9 @@ from attnkit.runtime.launch import wait_for_previous
 
 SCORES = gl.constexpr(result_layout(64))
 ROW = gl.constexpr(gl.SliceLayout(1, result_layout(64)))
-HANDED, TAKEN, FETCHED = (gl.constexpr(FIRST_TURN.value + at) for at in range(3))
-"""Named barriers: the first consumer has written what it hands over; the second has read it; both have fetched q."""
+BY_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+FETCHED, HAS_FACTORS, HAS_WEIGHTS, TAKEN = (gl.constexpr(FIRST_TURN.value - 1 + at) for at in range(4))
+"""Named barriers: both consumers have fetched q; the first has written what it hands over; the second has read that."""
 
 
 class Own(NamedTuple):
@@ -112,21 +115,26 @@ def _lead(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, first:
         count = first + index
         k = slot(shared.k, count)
         s = latent_scores(call, shared, rows, resident(own.q, 0, count, len(call.k_spans)), count, index)
-        e, decay, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
+        _, decay, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
+        _hand_over_factors(own, decay)  # Both rescale during the exponentials.
+        e, acc = weights_from(s, row_max, call.terms), scaled(acc, decay)
         weights = e.to(own.weights.dtype)
-        meet(TAKEN, 256)
         own.weights.store(weights)
-        own.factors.store(decay)
-        arrive(HANDED, 256)
-        next_acc = start_sums(weights, k[4:], call.v_spans[4:], rescaled(acc, decay))
+        arrive(HAS_WEIGHTS, 256)
+        next_acc = start_sums(weights, k[4:], call.v_spans[4:], acc)
         row_sums = row_sums * by_rows(decay, row_sums) + row_shares(e)
         acc = finished(next_acc)
         release(shared.k, count)
     factors = close_rows(call, own.results, rows, row_max, row_totals(row_sums, row_max) * is_sound)
+    _hand_over_factors(own, factors)
+    store_result(call, own.results, rows, scaled(acc, factors), call.v_spans[4:], ())
+
+
+@gluon.jit
+def _hand_over_factors(own: Own, factors: gl.tensor) -> None:
     meet(TAKEN, 256)
     own.factors.store(factors)
-    arrive(HANDED, 256)
-    store_result(call, own.results, rows, scaled(acc, factors), call.v_spans[4:], ())
+    arrive(HAS_FACTORS, 256)
 
 
 @gluon.jit
@@ -135,13 +143,15 @@ def _follow(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, firs
     arrive(FETCHED, 256)
     acc = zeros(call.v_spans[:4])
     for count in range(first, first + rows.steps):
-        meet(HANDED, 256)
-        decay, weights = own.factors.load(ROW), own.weights.load(gl.DotOperandLayout(0, SCORES, 2))
-        next_acc = start_sums(weights, slot(shared.k, count), call.v_spans[:4], rescaled(acc, decay))
+        meet(HAS_FACTORS, 256)
+        acc = rescaled(acc, own.factors.load(ROW))
+        meet(HAS_WEIGHTS, 256)
+        weights = own.weights.load(gl.DotOperandLayout(0, SCORES, 2))
+        next_acc = start_sums(weights, slot(shared.k, count), call.v_spans[:4], acc)
         arrive(TAKEN, 256)
         acc = finished(next_acc)
         release(shared.k, count)
-    meet(HANDED, 256)
+    meet(HAS_FACTORS, 256)
     acc = scaled(acc, own.factors.load(ROW))
     arrive(TAKEN, 256)
     store_result(call, own.results, rows, acc, call.v_spans[:4], ())
@@ -152,18 +162,20 @@ def latent_scores(
     call: ForwardCall, shared: ForwardShared, rows: Rows, q: gl.tuple, count: gl.tensor, index: gl.tensor
 ) -> gl.tensor:
     """Those of the step with this index, in the order of loading."""
+    step = rows.whole.last - 1 - index
+    if call.indices is not None:  # Each warp looks at all 64, while the products run.
+        entries = index_entries(call, rows.place, 64 * step + gl.arange(0, 64, gl.SliceLayout(0, BY_WARP)))
     receive(shared.k, count)
     next_products = start_scores(q, slot(shared.k, count), call.k_spans, ())
     if call.indices is None:
-        s = tile_scores(
-            call, shared, rows, warpgroup_mma_wait(0, deps=[next_products]), count, rows.steps - 1 - index, 0
-        )[0]
-    else:  # A hidden key's row is zeros.
-        seen = indexed_keys(call, rows.place, rows.whole.last - 1 - index, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))[
-            1
-        ]
-        products, floor = warpgroup_mma_wait(0, deps=[next_products, gl.where(seen, 0.0, float("-inf"))])
-        s = modify(products, call.terms, rows.head, (), 1, 1, False)[0] + floor[None, :]
+        products = warpgroup_mma_wait(0, deps=[next_products])
+        s = tile_scores(call, shared, rows, products, count, step - rows.whole.first, 0)[0]
+    else:
+        sees_all = gl.min(is_seen(rows.place, entries).to(gl.int32), 0) != 0
+        s = modify(warpgroup_mma_wait(0, deps=[next_products]), call.terms, rows.head, (), 1, 1, False)[0]
+        if not sees_all:
+            seen = indexed_keys(call, rows.place, step, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))[1]
+            s = gl.where(seen[None, :], s, float("-inf"))
     return s
 
 

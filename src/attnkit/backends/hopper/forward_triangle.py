@@ -6,8 +6,10 @@ At such heads the instructions for each score set the speed, and this loop leave
   registers with the reference taken off, so a score needs one multiply-add for its scale, its bias and its reference.
 - There is no running maximum. The reference is that of the first pair row's first tile. Where a sum ends up too large
   or too small, the tile of work is redone with one.
-- The output is divided by the product of the weights with a column of ones, which has their rounding.
-- The mask is a floor to add (`side_kernels/key_floors.py`). Keys after the last that is kept are not visited.
+- The output is divided by the product of the weights with a column of ones, which has their rounding. They are added
+  up exactly only for an LSE that someone will read.
+- The mask is a floor (`side_kernels/key_floors.py`), which the tensor cores add to q . k as one more channel. Keys
+  after the last that is kept are not visited.
 """
 
 from dataclasses import replace
@@ -36,6 +38,7 @@ from attnkit.backends.hopper.channels import (
     stage_of,
 )
 from attnkit.backends.hopper.forward_call import ForwardCall, ForwardMaps, ForwardShared, Place, call_of, place_of
+from attnkit.backends.hopper.forward_gather import BY_ROWS, allocate_rows
 from attnkit.backends.hopper.forward_producer import launch_persistent, start_warps
 from attnkit.backends.hopper.staged_terms import is_staged, open_term, send_term, staged_tile, term_maps
 from attnkit.backends.hopper.tensor_maps import aligned_copy, allocate_tiles, key_rows, load, query_rows, token_map
@@ -74,6 +77,8 @@ from attnkit.runtime.view import View
 SCORES = gl.constexpr(result_layout(64))
 ROW = gl.constexpr(gl.SliceLayout(1, result_layout(64)))
 SUMS = gl.constexpr(result_layout(8))
+LINE = gl.constexpr(gl.NVMMASharedLayout(0, 16, rank=2))
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 LEAST_SUM = gl.constexpr(2.0**-60)
 """Under this, a row's weights come too near to underflow."""
 
@@ -84,10 +89,11 @@ class Own(NamedTuple):
     sharers: gl.tensor
     """How many batch entries in a row share a bias."""
     floors: gl.shared_memory_descriptor
-    """They travel with k."""
+    """Tiles of 16 channels by 64 keys, all zeros but for the first channel, which travels with k."""
     ones: gl.shared_memory_descriptor
     ROWS: gl.constexpr
     """Pair rows in a tile of work."""
+    EXACT_SUMS: gl.constexpr
 
 
 class State(NamedTuple):
@@ -109,11 +115,11 @@ def plan_triangle(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Ou
         problem = replace(problem, inputs=problem.inputs._replace(bias=bias))
     results = results_of(problem, outputs, strided(outputs.out, problem.batch_shape, 32))
     floors = key_floors(plan, problem, results, 64, 32)
-    lines = View(floors.added.slot, torch.float32, (problem.batch * cdiv(problem.keys, 64), 64), (64, 1))
+    lines = View(floors.added.slot, torch.bfloat16, (problem.batch * cdiv(problem.keys, 64), 64), (64, 1))
     maps = [token_map(problem, view, 64, 32) for view in problem.qkv]
-    maps += [term_maps(problem, 64, 64, 4)[0], Descriptor(lines, (1, 64), gl.NVMMASharedLayout(0, 32, rank=2))]
+    maps += [term_maps(problem, 64, 64, 4)[0], Descriptor(lines, (1, 64), LINE.value)]
     grouped = replace(problem, batch_shape=(problem.batch // sharers * cdiv(sharers, tiles.pair_rows),))
-    arguments = (*maps, results, floors.ends, sharers, gl.constexpr(tiles.pair_rows))
+    arguments = (*maps, results, floors.ends, sharers, *map(gl.constexpr, (tiles.pair_rows, not problem.options.only_first)))
     launch_persistent(plan, grouped, tiles, call_of(plan, problem, tiles), hopper_triangle, *arguments)
 
 
@@ -128,6 +134,7 @@ def hopper_triangle(
     ends: gl.tensor,
     sharers: gl.tensor,
     ROWS: gl.constexpr,
+    EXACT_SUMS: gl.constexpr,
     call: ForwardCall,
     schedule: Schedule,
     counter: TileCounter,
@@ -143,13 +150,15 @@ def hopper_triangle(
         open_term(bias_map, call.GROUPS),
         (),
     )
-    floors = gl.allocate_shared_memory(gl.float32, [call.STAGES * ROWS, 1, 64], floor_map.layout)
+    floors = allocate_rows(gl.bfloat16, call.STAGES * ROWS, [16, 64])
+    for at in gl.static_range(call.STAGES * ROWS):
+        floors.index(at).store(gl.zeros([16, 64], gl.bfloat16, BY_ROWS))
     ones = gl.full([8, 64], 1.0, q_map.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(q_map.dtype, [8, 64], gl.NVMMASharedLayout(128, 16, rank=2), ones)
     fence_async_shared()
     wait_for_previous(PDL)
     maps = ForwardMaps(q_map, None, k_map, v_map, bias_map, floor_map)
-    start_warps(_attend, _load, call, shared, Own(results, ends, sharers, floors, ones, ROWS), maps, schedule, counter)
+    start_warps(_attend, _load, call, shared, Own(results, ends, sharers, floors, ones, ROWS, EXACT_SUMS), maps, schedule, counter)
 
 
 @gluon.jit
@@ -181,8 +190,7 @@ def _load(
         count, keys = first + step, key_rows(place.sequence, kv_head, step * 64, call.batch.keys)
         full = _load_each(shared.k, count, maps.k, entries, keys, maps.mask.block_type.nbytes)
         for at in gl.static_range(own.ROWS):
-            floor = own.floors.index(stage_of(shared.k, count) * own.ROWS + at)
-            tma_load(maps.mask, [entries[at] * lines + step, 0], full, floor)
+            tma_load(maps.mask, [entries[at] * lines + step, 0], full, _first_channel(own, shared, count, at))
         if step == 0:
             for group in gl.static_range(call.GROUPS):
                 queries = query_rows(place.sequence, place.head, place.top + 64 * group)
@@ -269,23 +277,24 @@ def _step(
     GROUP: gl.constexpr,
 ) -> State:
     """The main loop's body. Each pair row's exponentials fall under the next one's q . k and the last one's p . v."""
-    k, v, reference = slot(shared.k, count), slot(shared.v, count), state.references[0]
+    v, reference = slot(shared.v, count), state.references[0]
     receive(shared.k, count)
-    next_products = start_scores(q[0], k[0], call.k_spans, ())
+    next_products = _start_floored(call, shared, own, q, count, 0)
     bias = staged_tile(shared.bias, count, SCORES, GROUP, False).to(gl.float32)
     receive(shared.v, count)
     products = warpgroup_mma_wait(0, deps=[next_products])
     if step == 0:
         reference = gl.max(products * call.terms.scale + bias, 1)
+        reference = gl.where(reference == float("-inf"), 0.0, reference)  # The first pair row may see no key here.
     offsets = bias * LOG2E - (reference * LOG2E)[:, None]
     next_acc, next_rounded, row_sums = (), (), ()
     for at in gl.static_range(own.ROWS):
         if at + 1 < own.ROWS:
-            next_products = start_scores(q[at + 1], k[at + 1], call.k_spans, ())
-        e = gl.exp2(products * (call.terms.scale * LOG2E) + (offsets + _floor(own, shared, count, at)))
+            next_products = _start_floored(call, shared, own, q, count, at + 1)
+        e = gl.exp2(products * (call.terms.scale * LOG2E) + offsets)
         acc, rounded = _start_sums(call, own, e, v[at], state.acc[at], state.rounded[at])
         next_acc, next_rounded = next_acc + acc, next_rounded + rounded
-        row_sums += (state.row_sums[at] + row_shares(e),)
+        row_sums += (state.row_sums[at] + row_shares(e) if own.EXACT_SUMS else state.row_sums[at],)
         if at + 1 < own.ROWS:
             products = warpgroup_mma_wait(2, deps=[next_products])
     release(shared.k, count)
@@ -313,7 +322,8 @@ def _exact_step(
     for at in gl.static_range(own.ROWS):
         products = warpgroup_mma_wait(0, deps=[start_scores(q[at], slot(shared.k, count)[at], call.k_spans, ())])
         s = products * call.terms.scale + bias
-        s = gl.where(_floor(own, shared, count, at) == 0, s, gl.where(exists, FILL, float("-inf")))
+        floor = reinterpret(_first_channel(own, shared, count, at), gl.bfloat16, [64], FLAT)
+        s = gl.where(floor.load(gl.SliceLayout(0, SCORES))[None, :] == 0, s, gl.where(exists, FILL, float("-inf")))
         e, decay, row_max = softmax_step(s, gl.max(s, 1), state.references[at], call.terms)
         acc, rounded = scaled((state.acc[at], state.rounded[at]), decay)
         acc, rounded = _start_sums(call, own, e, slot(shared.v, count)[at], acc, rounded)
@@ -325,10 +335,20 @@ def _exact_step(
 
 
 @gluon.jit
-def _floor(own: Own, shared: ForwardShared, count: gl.tensor, AT: gl.constexpr) -> gl.tensor:
-    line = own.floors.index(stage_of(shared.k, count) * own.ROWS + AT)
-    flat = reinterpret(line, gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return flat.load(gl.SliceLayout(0, SCORES))[None, :]
+def _first_channel(own: Own, shared: ForwardShared, count: gl.tensor, AT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Of a tile of floors. Swizzling leaves a tile's first 128 bytes as they are."""
+    lines = reinterpret(own.floors, gl.bfloat16, [16 * own.floors.shape[0], 1, 64], LINE)
+    return lines.index(16 * (stage_of(shared.k, count) * own.ROWS + AT))
+
+
+@gluon.jit
+def _start_floored(
+    call: ForwardCall, shared: ForwardShared, own: Own, q: gl.tuple, count: gl.tensor, AT: gl.constexpr
+) -> gl.base_value:
+    """Issues q . k + floor."""
+    ones = gl.full([64, 16], 1.0, gl.bfloat16, gl.DotOperandLayout(0, SCORES, 2))
+    floor = own.floors.index(stage_of(shared.k, count) * own.ROWS + AT)
+    return warpgroup_mma(ones, floor, start_scores(q[AT], slot(shared.k, count)[AT], call.k_spans, ()), is_async=True)
 
 
 @gluon.jit
@@ -348,12 +368,14 @@ def _finish(
 ) -> gl.tensor:
     """Stores a pair row's results. Returns the rows whose sums or reference are out of range, or NaN."""
     sequence, acc, reference = open_sequence(call.batch, entry), state.acc[AT], state.references[AT]
-    row_sum, queries = row_totals(state.row_sums[AT], reference), first + gl.arange(0, 64, ROW)
-    softmax_epilogue(reference, row_sum, call.terms, own.results, sequence, head, queries)
+    queries = first + gl.arange(0, 64, ROW)
+    if own.EXACT_SUMS:
+        row_sum = row_totals(state.row_sums[AT], reference)
+        softmax_epilogue(reference, row_sum, call.terms, own.results, sequence, head, queries)
     rounded = gl.convert_layout(gl.max(state.rounded[AT], 1), ROW, assert_trivial=True)
-    result = scaled((acc,), gl.where(row_sum == 0, 0.0, 1 / rounded))
+    result = scaled((acc,), gl.where(rounded == 0, 0.0, 1 / rounded))
     origin = query_origin(own.results.out, sequence, head)
     store_spans(own.results.out, origin, first, sequence.queries, result, call.v_spans)
-    size = row_sum * 256 + gl.convert_layout(gl.sum(gl.abs(acc), 1), ROW, assert_trivial=True)
-    is_sound = (size < float("inf")) & (row_sum > LEAST_SUM) & (gl.abs(reference) < 1024)
+    size = rounded * 256 + gl.convert_layout(gl.sum(gl.abs(acc), 1), ROW, assert_trivial=True)
+    is_sound = (size < float("inf")) & (rounded > LEAST_SUM) & (gl.abs(reference) < 1024)
     return ~is_sound & (queries < sequence.queries)

@@ -171,7 +171,7 @@ def _is_triangle(problem: Problem) -> bool:
     if not problem.features <= known or problem.dtype != torch.bfloat16 or width_of(problem) > 32:
         return False
     is_by_key = mask is None or (mask.step(-1) and not mask.step(-2) and not mask.step(-3))
-    return bool(is_by_key) and problem.queries > 64 and bias_sharers(problem) >= 8
+    return bool(is_by_key) and problem.scale > 0 and problem.queries > 64 and bias_sharers(problem) >= 8
 
 
 def _wastes_large_tiles(problem: Problem) -> bool:

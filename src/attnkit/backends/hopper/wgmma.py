@@ -125,6 +125,12 @@ def unpacked(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def in_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """x.to(dtype). Next to a select, or to a conversion back, the compiler would round them one by one."""
+    return gl.convert_layout(unpacked(packed(x, dtype), dtype), x.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def finished(started: gl.tuple, NEWER: gl.constexpr = 0) -> tuple:
     """Waits for products, while the NEWER groups that were issued after them run on."""
     result = ()

@@ -29,7 +29,7 @@ class Floors(NamedTuple):
 def key_floors(plan: Plan, problem: Problem, results: Results, tile: int, width: int) -> Floors:
     """For a mask that varies only by batch entry and key. `width` covers v's columns."""
     padded = cdiv(problem.keys, tile) * tile
-    floors = Floors(plan.empty((problem.batch, padded), torch.float32), plan.empty((problem.batch,), torch.int32))
+    floors = Floors(plan.empty((problem.batch, padded), torch.bfloat16), plan.empty((problem.batch,), torch.int32))
     terms, v = Terms(mask=terms_of(problem).mask), strided(problem.inputs.v, problem.batch_shape, width)
     arguments = (floors, padded, v, results, bare_batch(problem), terms, tl.constexpr(width))
     launch(plan, _make_floors, problem.batch, *arguments, num_warps=4)

@@ -20,7 +20,7 @@ FORWARD_ONLY = {"batch_invariant": False}
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
-    return _add_forward(plan, problem, backend, "only_first" in settings)[: 4 if problem.options.row_maxima else 3]
+    return _add_forward(plan, problem, backend)[: 4 if problem.options.row_maxima else 3]
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
@@ -39,7 +39,7 @@ def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
     if problem.options.appended and 0 not in (problem.batch, problem.keys, *problem.inputs.k.shape):
         q = backend.append(plan, problem, new, settings["interleaved"])
         problem = replace(problem, inputs=problem.inputs._replace(q=q))
-    outputs = _add_forward(plan, problem, backend, "only_first" in settings)
+    outputs = _add_forward(plan, problem, backend)
     return outputs.out, outputs.lse
 
 
@@ -148,12 +148,12 @@ def _like_lse(plan: Plan, problem: Problem) -> View:
     return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
 
 
-def _add_forward(plan: Plan, problem: Problem, backend: Backend, discards_lse: bool = False) -> Outputs[View]:
+def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
     out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
     optional = (
         _like_lse(plan, problem) if wanted else None for wanted in (problem.additive, problem.options.row_maxima)
     )
-    allocate = plan.discarded if discards_lse and not problem.empty else plan.empty
+    allocate = plan.discarded if problem.options.only_first and not problem.empty else plan.empty
     outputs = Outputs(out, problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype)), *optional)
     if problem.empty:
         plan.call(_forward_without_scores, problem.inputs, outputs)

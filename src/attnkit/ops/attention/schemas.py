@@ -21,7 +21,7 @@ FIRST_OPTIONS = (
     "tf32 check backend block_q block_k fp8 appended num_splits"
 ).split()
 LATER_TENSORS = tuple(x for x in Inputs._fields if x not in (*FIRST_TENSORS, *(mod.words for mod in MODS)))
-IMPLIED = ("row_maxima", "v_in_k")
+IMPLIED = ("row_maxima", "v_in_k", "only_first")
 """Options that go with an operator, or that it finds when it runs."""
 TANGENTS = tuple(f"tangent_{name}" for name in Tangents._fields)
 TYPES = {str: "str", float: "float", int: "SymInt", bool: "bool", torch.dtype: "ScalarType"}

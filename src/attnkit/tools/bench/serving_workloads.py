@@ -161,6 +161,13 @@ class LatentDecode(Decode):
         made = super().inputs(draw)
         return made | {"v": made["k"][..., : self.value_size]}
 
+    def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
+        """The last sequences. The reference would copy the keys for each head, so it gets the heads as queries."""
+        part = (slice(-4, None),)
+        k, mask = inputs["k"][inputs["block_table"][part]].flatten(1, 2), self.terms(inputs, ALL)["mask"][part]
+        exact = exact_attention(inputs["q"][part].transpose(1, 2), k, k[..., : self.value_size], mask=mask)
+        return {"out": Expected(part, exact["out"].transpose(1, 2))}
+
 
 @dataclass(frozen=True)
 class ManyHeadedDecode(LatentDecode):
@@ -195,9 +202,9 @@ class TopK(Attention):
         return partial(attnkit.attention, q, k, k[..., : self.value_size], sparsity=pattern, **extra)
 
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
-        """The last queries."""
-        part, k = (ALL, slice(-16, None)), inputs["k"]
-        mask = Pattern.from_indices(inputs["indices"][:, :, part[1]]).counts(self.length) > 0
-        dout = inputs["dout"][part] if gradients else None
-        exact = exact_attention(inputs["q"][part], k, k[..., : self.value_size], dout, mask=mask)
-        return {name: Expected(part, exact[name]) for name in ("out", "dq") if name in exact}
+        """The last queries, each as a sequence of its own keys whose queries are its heads."""
+        part = (-1, slice(-16, None))
+        q, dout = (inputs[name][part][:, :, None] for name in ("q", "dout"))
+        k = inputs["k"][-1][inputs["indices"][-1, 0, part[1]]]
+        exact = exact_attention(q, k, k[..., : self.value_size], dout if gradients else None)
+        return {name: Expected(part, exact[name][:, :, 0]) for name in ("out", "dq") if name in exact}
