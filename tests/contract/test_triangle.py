@@ -60,10 +60,10 @@ def test_against_the_eager_form(backend, dtype, dim, bias_dtype, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [16, 32])
 def test_pair_rows_that_share_a_tile_of_the_bias(gpu_backend, dim):
-    """Hopper takes three at a time. Here some are left over, a whole set is padding, and the bias is unaligned."""
-    for size in ((2, 10, 4, 200), (1, 131, 2, 131), (1, 8, 1, 65), (1, 150, 4, 320)):
+    """Hopper takes four at a time. Here some are left over, a whole set is padding, and the bias is unaligned."""
+    for size in ((2, 10, 4, 200), (1, 131, 2, 131), (1, 11, 1, 65), (1, 150, 4, 320)):
         inputs, mask = make(gpu_backend, size, bfloat16, dim)
-        mask[:, 3:6] = False
+        mask[:, 3:8] = False
         check_triangle(inputs, mask if dim == 32 else None)
 
 

@@ -5,8 +5,10 @@ consumer makes p and the second dp and ds. Both then take their share of the ban
 of the step's dk and dv. Shared memory has room for one tile of k, and the next comes in during the atomics.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
@@ -22,19 +24,19 @@ from attnkit.backends.hopper.channels import FIRST_TURN, arrive, bands, meet, re
 from attnkit.backends.hopper.forward_call import ForwardCall, ForwardShared, call_of, in_tiles, indexed_keys
 from attnkit.backends.hopper.forward_epilogue import store_packed
 from attnkit.backends.hopper.forward_gather import allocate_rows
-from attnkit.backends.hopper.forward_latent import SCORES, index_verdict, latent_scores, start_latent
+from attnkit.backends.hopper.forward_latent import ROW, SCORES, index_verdict, latent_scores, start_latent
 from attnkit.backends.hopper.forward_producer import launch_persistent
 from attnkit.backends.hopper.forward_scores import Rows, fetch_queries, open_rows, rows_of
 from attnkit.backends.hopper.tuning import INDEXED_BACKWARD
 from attnkit.backends.hopper.wgmma import (
     by_fours,
     finished,
+    in_pairs,
     resident,
     row_shares,
     row_totals,
     scaled,
     start_scores,
-    start_sums,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, read
@@ -71,6 +73,8 @@ class Tiles(NamedTuple):
     dout: gl.shared_memory_descriptor
     p: gl.shared_memory_descriptor
     ds: gl.shared_memory_descriptor
+    excess: gl.shared_memory_descriptor
+    """For each row. See `centring.py`."""
 
 
 class Own(NamedTuple):
@@ -80,11 +84,19 @@ class Own(NamedTuple):
 
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, stats = INDEXED_BACKWARD, prepare_rows(plan, problem, saved, gradients.delta, 64)
-    centres = find_centres(plan, problem, stats, None)
+    centres, indices = find_centres(plan, problem, stats, None), problem.inputs.key_indices
+    assert indices
+    plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)
+    problem = replace(problem, inputs=problem.inputs._replace(key_indices=in_order))
     with key_gradient_parts(plan, gradients, 1, summed=True) as parts:
         dout, *results = (in_tiles(view, tiles) for view in (saved.dout, gradients.dq, *parts))
         call = call_of(plan, problem, tiles, Splitting(heads_in_tile(problem, 64), 1, 1))
         launch_persistent(plan, problem, tiles, call, hopper_indexed, Given(dout, stats, centres, *results))
+
+
+def _sort(result: torch.Tensor, indices: torch.Tensor) -> None:
+    """The programs then go through the keys more or less together, and the sums that they add to stay in L2."""
+    result.copy_(indices.sort().values)
 
 
 @gluon.jit
@@ -93,7 +105,8 @@ def hopper_indexed(
 ) -> None:
     DTYPE: gl.constexpr = call.q.pointer.dtype.element_ty
     q, dout = allocate_rows(DTYPE, len(call.k_spans), [64, 64]), allocate_rows(DTYPE, len(call.v_spans), [64, 64])
-    tiles = Tiles(q, dout, allocate_rows(DTYPE, 1, [64, 64]).index(0), allocate_rows(DTYPE, 1, [64, 64]).index(0))
+    p, ds = allocate_rows(DTYPE, 1, [64, 64]).index(0), allocate_rows(DTYPE, 1, [64, 64]).index(0)
+    tiles = Tiles(q, dout, p, ds, gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0])))
     start_latent(_differentiate, call, Own(given, tiles), schedule, counter, PDL)
 
 
@@ -134,35 +147,35 @@ def _sweep(
         q, dout = resident(tiles.q, 0, count, len(call.k_spans)), resident(tiles.dout, 0, count, len(call.v_spans))
         if GROUP == 0:
             p = recompute_p(latent_scores(call, shared, rows, q, count, index), shift, 0.0, call.terms)
-            _hand_over(tiles.p, p, HAS_P)
-            meet(HAS_DS, 256)
-            ds = tiles.ds.load(SCORES)
+            tiles.p.store(p.to(tiles.p.dtype))
+            fence_async_shared()
+            arrive(HAS_P, 256)
         else:
             receive(shared.k, count)
             dp = warpgroup_mma_wait(0, deps=[start_scores(dout, slot(shared.k, count), call.v_spans, ())])
             meet(HAS_P, 256)
-            ds = (tiles.p.load(SCORES).to(gl.float32) * (dp - delta)).to(tiles.ds.dtype)
-            _hand_over(tiles.ds, ds, HAS_DS)
-        next_dq = start_sums(ds, slot(shared.k, count)[FIRST:LAST], SPANS, dq)
-        excess += row_shares(ds.to(gl.float32))
+            ds = in_pairs(tiles.p.load(SCORES).to(gl.float32) * (dp - delta), tiles.ds.dtype)
+            tiles.ds.store(ds)
+            fence_async_shared()
+            excess += row_shares(ds.to(gl.float32))
+        meet(HAS_DS, 256)
+        next_dq = ()
+        for band in gl.static_range(FIRST, LAST):
+            next_dq += (warpgroup_mma(tiles.ds, slot(shared.k, count)[band], dq[band - FIRST], is_async=True),)
         dq = finished(next_dq)
         release(shared.k, count)
         _add_to_keys(call, rows, given.dk, tiles.ds, tiles.q, call.terms.scale, index, GROUP)
         _add_to_keys(call, rows, given.dv, tiles.p, tiles.dout, 1.0, index, 1 - GROUP)
         meet(DONE, 256)
 
-    known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
+    if GROUP == 1:
+        known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
+        tiles.excess.store(row_totals(excess, known) + known)
+    meet(HAS_DS, 256)
     tile = stats_tile(given.stats, call.batch, sequence, rows.place.head) + rows.first // 64
-    dq = corrected(dq, row_totals(excess, known) + known, given.centres + tile.to(gl.int64) * call.D, SPANS)
+    dq = corrected(dq, tiles.excess.load(ROW), given.centres + tile.to(gl.int64) * call.D, SPANS)
     factor = call.terms.scale * sequence_verdict(call.batch, sequence) * index_verdict(call, rows.place)
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)
-
-
-@gluon.jit
-def _hand_over(tile: gl.shared_memory_descriptor, x: gl.tensor, NAME: gl.constexpr) -> None:
-    tile.store(x.to(tile.dtype))
-    fence_async_shared()
-    arrive(NAME, 256)
 
 
 @gluon.jit

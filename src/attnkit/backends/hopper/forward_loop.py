@@ -183,7 +183,7 @@ def _merge(
     earlier: gl.shared_memory_descriptor, before: gl.tuple, acc: gl.tensor, now: gl.tuple, terms: Terms
 ) -> tuple:
     """Into `earlier`. The tuples, like the result, are the rows' maxima and sums."""
-    stats = ()
+    stats: tuple = ()
     for at in gl.static_range(4):
         stats += (gl.convert_layout((before + now)[at], gl.SliceLayout(1, acc.type.layout), assert_trivial=True),)
     acc, row_max, row_sum = merged((earlier.load(acc.type.layout), stats[0], stats[1]), acc, stats[2], stats[3], terms)

@@ -2,7 +2,7 @@
 
 At such heads the instructions for each score set the speed, and this loop leaves few of them.
 
-- A warpgroup takes the same 64 queries of three pair rows. It reads each tile of the bias once, and keeps it in
+- A warpgroup takes the same 64 queries of four pair rows. It reads each tile of the bias once, and keeps it in
   registers with the reference taken off, so a score needs one multiply-add for its scale, its bias and its reference.
 - There is no running maximum. The reference is that of the first pair row's first tile. Where a sum ends up too large
   or too small, the tile of work is redone with one.
@@ -116,10 +116,16 @@ def plan_triangle(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Ou
     results = results_of(problem, outputs, strided(outputs.out, problem.batch_shape, 32))
     floors = key_floors(plan, problem, results, 64, 32)
     lines = View(floors.added.slot, torch.bfloat16, (problem.batch * cdiv(problem.keys, 64), 64), (64, 1))
-    maps = [token_map(problem, view, 64, 32) for view in problem.qkv]
+    maps: list[Descriptor | None] = [token_map(problem, view, 64, 32) for view in problem.qkv]
     maps += [term_maps(problem, 64, 64, 4)[0], Descriptor(lines, (1, 64), LINE.value)]
     grouped = replace(problem, batch_shape=(problem.batch // sharers * cdiv(sharers, tiles.pair_rows),))
-    arguments = (*maps, results, floors.ends, sharers, *map(gl.constexpr, (tiles.pair_rows, not problem.options.only_first)))
+    arguments = (
+        *maps,
+        results,
+        floors.ends,
+        sharers,
+        *map(gl.constexpr, (tiles.pair_rows, not problem.options.only_first)),
+    )
     launch_persistent(plan, grouped, tiles, call_of(plan, problem, tiles), hopper_triangle, *arguments)
 
 
@@ -158,7 +164,16 @@ def hopper_triangle(
     fence_async_shared()
     wait_for_previous(PDL)
     maps = ForwardMaps(q_map, None, k_map, v_map, bias_map, floor_map)
-    start_warps(_attend, _load, call, shared, Own(results, ends, sharers, floors, ones, ROWS, EXACT_SUMS), maps, schedule, counter)
+    start_warps(
+        _attend,
+        _load,
+        call,
+        shared,
+        Own(results, ends, sharers, floors, ones, ROWS, EXACT_SUMS),
+        maps,
+        schedule,
+        counter,
+    )
 
 
 @gluon.jit

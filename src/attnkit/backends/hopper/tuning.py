@@ -78,7 +78,7 @@ LATENT = ForwardTiles(
     2, 64, 2, term_room=0, out_columns=0, producer=56, ping_pong=False, packs=True, gathers=True, latent=True
 )
 INDEXED_BACKWARD = LATENT._replace(stages=1, producer=40)
-TRIANGLE = ForwardTiles(2, 64, 3, fixed=True, producer=40, ping_pong=False, pair_rows=3)
+TRIANGLE = ForwardTiles(2, 64, 3, fixed=True, ping_pong=False, pair_rows=4)
 BACKWARD = {
     32: BackwardTiles(128, 3, 32, 4, held=1),
     64: BackwardTiles(128, 3, 64, 4, held=1),

@@ -28,6 +28,7 @@ def merge_splits(plan: Plan, problem: Problem, split: Split, results: Results) -
     arguments = (split, results, batch, terms, schedule, tl.constexpr(split.parts.pointer.shape[-1] - STATS))
     # Each step waits for memory, so there are few. Small programs can all start while the first kernel still runs.
     chunk, warps = (8, 1) if split.count <= 8 else (128, 8) if split.count > 40 and problem.v_dim <= 128 else (32, 4)
+    chunk, warps = (4, 4) if problem.v_dim > 256 and split.count <= 40 else (chunk, warps)
     options: dict[str, Any] = {"num_warps": warps}
     if problem.options.batch_invariant:
         chunk, options = 8, {"num_warps": 1 if problem.v_dim <= 128 else 4} | UNFUSED

@@ -31,9 +31,11 @@ from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.merge_splits import merge_splits
 from attnkit.backends.side_kernels.quantise import rounded
 from attnkit.backends.side_kernels.tile_lists import list_keys
+from attnkit.backends.triton.fixed_reference import can_fix_reference, clear_steps
 from attnkit.backends.triton.loop_parts import (
     CLEAR,
     COLUMNS,
+    EDGES,
     WHOLE,
     Sparse,
     kept_if_partial,
@@ -65,6 +67,7 @@ from attnkit.runtime.view import View
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     problem = with_mask_tiles(plan, rounded(plan, problem))
     results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
+    terms = terms_of(problem)
     if packs_heads(problem):
         tiles, splitting = decode_tiles(problem)
         span = queries_in_tile(problem, tiles.owned, splitting.heads)
@@ -82,9 +85,11 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
         config, programs, at_once = config_of(problem, tiles.owned, tiles.streamed), schedule.total, None
+        if can_fix_reference(problem) and terms.FOLDED.value and not config.V_IN_K.value:
+            config = config._replace(FIRST_PART=EDGES)
     patterns = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
     keys = (*patterns, broadcast(inputs.tree_mask, problem.batch_shape), pages_of(problem))
-    arguments = (operands_of(problem), results, batch_of(problem), terms_of(problem), *keys, schedule, split, config)
+    arguments = (operands_of(problem), results, batch_of(problem), terms, *keys, schedule, split, config)
     options = launch_options(tiles) | (UNFUSED if problem.options.batch_invariant else {})
     launch(plan, portable_forward, programs, *arguments, at_once=at_once, **options)
     if split and split.count > 1:
@@ -139,7 +144,10 @@ def portable_forward(
         q_tail, tail_gain = load_queries(x, terms, sequence, heads, kv_head, queries.at, config.D, config.TAIL, config)
     own = open_head(terms, sequence, heads)
 
-    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
+    if config.FIRST_PART == EDGES:
+        out, row_max, row_sum, walk = clear_steps(x, q, queries, batch, terms, own, listed, pages, walk, row, config)
+    else:
+        out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
     if FIXED:
         earlier, current = no_keys_yet(config.QUERIES, config.DV), share
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
