@@ -45,7 +45,7 @@ compile-matrix: $(VENV)/.dev $(SIDE_TRITON)/.installed
 newest-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed
 	PYTHONPATH=$(SIDE_TRANSFORMERS) $(PYTEST) --dist load tests/integrations/test_transformers.py \
 		tests/integrations/test_transformers_rules.py tests/integrations/test_transformers_patterns.py \
-		tests/integrations/test_serving.py::test_an_unknown_continuous_batching_is_refused
+		tests/integrations/test_serving.py
 
 # Every text architecture against eager attention, on both releases. It is no part of `make test`.
 sweep-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed

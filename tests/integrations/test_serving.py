@@ -32,21 +32,14 @@ def model_and_answers(kind, device):
     return model, prompts, [x[0, -NEW:].tolist() for x in whole]
 
 
-@pytest.mark.skipif(continuous.IS_KNOWN, reason="attnkit serves this release's continuous batching")
-def test_an_unknown_continuous_batching_is_refused(device):
-    model, prompts, _ = model_and_answers("llama", device)
-    model.set_attn_implementation("attnkit")
-    with pytest.raises(NotImplementedError, match="does not serve the continuous batching"):
-        model.generate_batch(prompts, transformers.GenerationConfig(max_new_tokens=NEW, eos_token_id=-1))
-
-
 @pytest.mark.parametrize("kind", EXTRAS)
 def test_generate_batch(kind, device, monkeypatch):
     model, prompts, want = model_and_answers(kind, device)
     model.set_attn_implementation("attnkit")
     monkeypatch.setattr(continuous.continuous_api, "is_flash_attn_3_available", lambda **_: True)
-    # On the CPU, transformers would need psutil for this.
-    monkeypatch.setattr(continuous.caches.PagedAttentionMemoryHandler, "get_available_memory", lambda *_, **__: 2**28)
+    if not continuous.LAYER_UPDATES:  # On the CPU, transformers would need psutil for this.
+        handler = continuous.caches.PagedAttentionMemoryHandler
+        monkeypatch.setattr(handler, "get_available_memory", lambda *_, **__: 2**28)
     served = set()
     for name in ("attention", "attention_with_kvcache"):
         function = getattr(continuous, name)
@@ -54,7 +47,8 @@ def test_generate_batch(kind, device, monkeypatch):
     generation = transformers.GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
     # The experts of gpt_oss wait for the device, so no graph can hold them.
     graphs = {"use_cuda_graph": False} if kind == "gpt_oss" else {}
-    batching = transformers.ContinuousBatchingConfig(block_size=16, num_blocks=64, max_batch_tokens=32, **graphs)
+    sizes = {"page_size" if continuous.LAYER_UPDATES else "block_size": 16}
+    batching = transformers.ContinuousBatchingConfig(**sizes, num_blocks=64, max_batch_tokens=32, **graphs)
     results = model.generate_batch(prompts, generation, continuous_batching_config=batching, progress_bar=False)
     got = {tuple(x.prompt_ids): x.generated_tokens for x in results.values()}
     assert [got.get(tuple(x)) for x in prompts] == want
@@ -63,6 +57,7 @@ def test_generate_batch(kind, device, monkeypatch):
     assert model.config._attn_implementation == "attnkit"
 
 
+@pytest.mark.skipif(continuous.LAYER_UPDATES, reason="transformers itself makes such a call")
 def test_the_paged_name_is_refused_outside_continuous_batching(device):
     model, prompts, _ = model_and_answers("llama", device)
     model.set_attn_implementation(continuous.NAME)
