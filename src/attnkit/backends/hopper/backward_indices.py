@@ -20,7 +20,7 @@ from attnkit.backends.common.softmax import recompute_p
 from attnkit.backends.common.split_kv import Splitting, heads_in_tile
 from attnkit.backends.common.strided import Strided, store_rows
 from attnkit.backends.hopper.backward_wide_dq import corrected, find_centres
-from attnkit.backends.hopper.channels import FIRST_TURN, arrive, bands, meet, receive, release, slot
+from attnkit.backends.hopper.channels import FIRST_TURN, arrive, bands, meet, receive, release
 from attnkit.backends.hopper.forward_call import ForwardCall, ForwardShared, call_of, in_tiles, indexed_keys
 from attnkit.backends.hopper.forward_epilogue import store_packed
 from attnkit.backends.hopper.forward_gather import allocate_rows
@@ -33,6 +33,7 @@ from attnkit.backends.hopper.wgmma import (
     finished,
     in_pairs,
     resident,
+    result_layout,
     row_shares,
     row_totals,
     scaled,
@@ -105,7 +106,7 @@ def hopper_indexed(
 ) -> None:
     DTYPE: gl.constexpr = call.q.pointer.dtype.element_ty
     q, dout = allocate_rows(DTYPE, len(call.k_spans), [64, 64]), allocate_rows(DTYPE, len(call.v_spans), [64, 64])
-    p, ds = allocate_rows(DTYPE, 1, [64, 64]).index(0), allocate_rows(DTYPE, 1, [64, 64]).index(0)
+    p, ds = allocate_rows(DTYPE, 1, [64, 64]), allocate_rows(DTYPE, 1, [64, 64])
     tiles = Tiles(q, dout, p, ds, gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0])))
     start_latent(_differentiate, call, Own(given, tiles), schedule, counter, PDL)
 
@@ -145,27 +146,29 @@ def _sweep(
     for index in range(rows.steps):
         count = first + index
         q, dout = resident(tiles.q, 0, count, len(call.k_spans)), resident(tiles.dout, 0, count, len(call.v_spans))
+        k = resident(shared.k.slots, 0, count, len(call.k_spans))
+        p_tile, ds_tile = resident(tiles.p, 0, count), resident(tiles.ds, 0, count)
         if GROUP == 0:
-            p = recompute_p(latent_scores(call, shared, rows, q, count, index), shift, 0.0, call.terms)
-            tiles.p.store(p.to(tiles.p.dtype))
+            p = recompute_p(latent_scores(call, shared, rows, q, k, count, index), shift, 0.0, call.terms)
+            p_tile.store(p.to(p_tile.dtype))
             fence_async_shared()
             arrive(HAS_P, 256)
         else:
             receive(shared.k, count)
-            dp = warpgroup_mma_wait(0, deps=[start_scores(dout, slot(shared.k, count), call.v_spans, ())])
+            dp = warpgroup_mma_wait(0, deps=[start_scores(dout, k, call.v_spans, ())])
             meet(HAS_P, 256)
-            ds = in_pairs(tiles.p.load(SCORES).to(gl.float32) * (dp - delta), tiles.ds.dtype)
-            tiles.ds.store(ds)
+            ds = in_pairs(p_tile.load(SCORES).to(gl.float32) * (dp - delta), ds_tile.dtype)
+            ds_tile.store(ds)
             fence_async_shared()
             excess += row_shares(ds.to(gl.float32))
         meet(HAS_DS, 256)
         next_dq = ()
         for band in gl.static_range(FIRST, LAST):
-            next_dq += (warpgroup_mma(tiles.ds, slot(shared.k, count)[band], dq[band - FIRST], is_async=True),)
+            next_dq += (warpgroup_mma(ds_tile, k[band], dq[band - FIRST], is_async=True),)
         dq = finished(next_dq)
         release(shared.k, count)
-        _add_to_keys(call, rows, given.dk, tiles.ds, tiles.q, call.terms.scale, index, GROUP)
-        _add_to_keys(call, rows, given.dv, tiles.p, tiles.dout, 1.0, index, 1 - GROUP)
+        _add_to_keys(call, rows, given.dk, ds_tile, tiles.q, call.terms.scale, index, GROUP)
+        _add_to_keys(call, rows, given.dv, p_tile, tiles.dout, 1.0, index, 1 - GROUP)
         meet(DONE, 256)
 
     if GROUP == 1:
@@ -190,14 +193,16 @@ def _add_to_keys(
     FIRST: gl.constexpr,
 ) -> None:
     """Adds factor * weights^T values to the step's keys, in every second band from the FIRST."""
-    LAYOUT: gl.constexpr = by_fours(64)
+    LAYOUT: gl.constexpr = by_fours(32)
     keys, seen = indexed_keys(
         call, rows.place, rows.whole.last - 1 - index, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     )
     origin = key_origin(total, rows.place.sequence, rows.place.head // call.batch.group)
     for band in range(FIRST, values.shape[0], 2):
-        product = gl.zeros([64, 64], gl.float32, SCORES)
-        product = warpgroup_mma(weights.permute((1, 0)), values.index(band), product, use_acc=False, is_async=True)
-        product = gl.convert_layout(warpgroup_mma_wait(0, deps=[product]) * factor, LAYOUT)
-        channels = 64 * band + gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
-        store_rows(total, origin, keys[:, None], channels, seen[:, None], product, True)
+        for half in gl.static_range(2):  # Beside dq there are registers for only half a band.
+            part = values.index(band).slice(32 * half, 32, dim=1)
+            product = gl.zeros([64, 32], gl.float32, result_layout(32))
+            product = warpgroup_mma(weights.permute((1, 0)), part, product, use_acc=False, is_async=True)
+            product = gl.convert_layout(warpgroup_mma_wait(0, deps=[product]) * factor, LAYOUT)
+            channels = 64 * band + 32 * half + gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :]
+            store_rows(total, origin, keys[:, None], channels, seen[:, None], product, True)

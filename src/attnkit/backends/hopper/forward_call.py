@@ -146,7 +146,9 @@ def call_of(
         k_spans, v_spans = (tuple((at, 64) for at in range(0, int(size), 64)) for size in (problem.dim, problem.v_dim))
     split = splitting and open_split(plan, problem, splitting, widths[1])
     counted = split and count_shares(plan, problem, split)
-    indices, q, k, v = inputs.key_indices, *(in_tiles(view, tiles) for view in problem.qkv)
+    indices, gathered = inputs.key_indices, None
+    if tiles.gathers:
+        gathered = Gathered(in_tiles(inputs.k, tiles), in_tiles(inputs.v, tiles), gl.constexpr(is_copyable(problem)))
     return ForwardCall(
         batch=batch_of(problem),
         terms=terms_of(problem),
@@ -156,8 +158,8 @@ def call_of(
         scales=scales,
         tree=broadcast(inputs.tree_mask, problem.batch_shape),
         indices=indices and Indices(by_row(indices, problem.batch_shape), *indices.shape[-2:]),
-        gathered=Gathered(k, v, gl.constexpr(is_copyable(problem))) if tiles.gathers else None,
-        q=q if tiles.packs else None,
+        gathered=gathered,
+        q=in_tiles(inputs.q, tiles) if tiles.packs else None,
         split=split,
         shares=split and Shares(counted or plan.unused((1,), torch.int32), int(counted is not None)),
         span=queries_in_tile(problem, 64, split.heads) if split and tiles.packs else gl.constexpr(64),
@@ -183,7 +185,7 @@ def call_of(
 
 def in_tiles(view: View, tiles: ForwardTiles) -> Strided:
     """For a tensor like q or k. A cache that a table points into has a batch size of its own."""
-    size = int(view.shape[-1]) if tiles.packs or tiles.gathers else 0
+    size = int(view.shape[-1])
     return strided(view, view.shape[:-3], size + -size % 64 if tiles.latent else tile_width(size))
 
 

@@ -7,7 +7,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from attnkit.backends.common.block_ranges import Walk
 from attnkit.backends.common.e4m3 import from_e4m3
 from attnkit.backends.common.pages import locate
 from attnkit.backends.common.sequences import clamp
@@ -18,8 +17,6 @@ from attnkit.backends.hopper.versions import copy_rows
 
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 THREADS = gl.constexpr(128)
-BY_LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
-AHEAD = gl.constexpr(2)
 
 
 @gluon.jit
@@ -37,22 +34,11 @@ def open_gathered(call: ForwardCall, slots: gl.shared_memory_descriptor, NAME: g
 
 @gluon.jit
 def gather_step(
-    call: ForwardCall, k: Channel, v: Channel, place: Place, step: gl.tensor, walk: Walk, count: gl.tensor
+    call: ForwardCall, k: Channel, v: Channel, place: Place, step: gl.tensor, last: gl.tensor, count: gl.tensor
 ) -> None:
-    index, live = _rows(call, place, step, walk)
-    _fill(k, count, call.gathered.k, index, live, call.gathered.COPIED)
-    if len(v) > 0:
-        _fill(v, count, call.gathered.v, index, live, call.gathered.COPIED)
-    elif call.indices is None and step - AHEAD >= walk.first:  # Two tiles of latent keys cannot hide memory's latency.
-        _prefetch(call.gathered.k, _rows(call, place, step - AHEAD, walk)[0])
-
-
-@gluon.jit
-def _rows(call: ForwardCall, place: Place, step: gl.tensor, walk: Walk) -> tuple:
-    """For each of a step's keys: its batch entry or page, its head, and its row there; and whether it exists."""
     sequence, offsets = place.sequence, gl.arange(0, call.KEYS, gl.SliceLayout(1, BY_ROWS))[:, None]
     if call.indices is None:
-        first, stop, _ = key_slice(call, place, step, walk.last)
+        first, stop, _ = key_slice(call, place, step, last)
         live = (offsets >= sequence.key_start - first) & (offsets < stop - first)
     else:
         offsets, live = indexed_keys(call, place, step, offsets)
@@ -62,21 +48,17 @@ def _rows(call: ForwardCall, place: Place, step: gl.tensor, walk: Walk) -> tuple
     else:
         entries, rows = locate(call.pages, sequence, first + offsets, live)
         entries = clamp(entries, 0, call.pages.count - 1)
-    return (entries, place.head // call.batch.group, rows), live
-
-
-@gluon.jit
-def _prefetch(x: Strided, index: gl.tuple) -> None:
-    """Into L2, by lines of 128 bytes."""
-    rows = gl.convert_layout(plane(x, index[0], index[1]) + index[2] * x.row, BY_LINES, assert_trivial=True)
-    at = rows + gl.minimum(64 * gl.arange(0, 16, gl.SliceLayout(0, BY_LINES)), x.width - 1)[None, :]
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], gl.int32, False, 1)
+    index = (entries, place.head // call.batch.group, rows)
+    _fill(k, count, call.gathered.k, index, live, call.gathered.COPIED)
+    if len(v) > 0:
+        _fill(v, count, call.gathered.v, index, live, call.gathered.COPIED)
 
 
 @gluon.jit
 def _fill(
     channel: Channel, count: gl.tensor, x: Strided, index: gl.tuple, live: gl.tensor, COPIED: gl.constexpr
 ) -> None:
+    """`index` is each row's batch entry or page, its head, and its row there."""
     tile, full = slot(channel, count), channel.full.index(stage_of(channel, count))
     rows = plane(x, index[0], index[1]) + index[2] * x.row
     if COPIED:

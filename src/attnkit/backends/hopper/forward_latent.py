@@ -22,7 +22,6 @@ from attnkit.backends.hopper.forward_call import (
     ForwardShared,
     Place,
     index_entries,
-    indexed_keys,
     is_seen,
 )
 from attnkit.backends.hopper.forward_epilogue import close_rows, store_result
@@ -114,7 +113,7 @@ def _lead(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, first:
     for index in range(rows.steps):
         count = first + index
         k = slot(shared.k, count)
-        s = latent_scores(call, shared, rows, resident(own.q, 0, count, len(call.k_spans)), count, index)
+        s = latent_scores(call, shared, rows, resident(own.q, 0, count, len(call.k_spans)), k, count, index)
         _, decay, row_max = softmax_step(s, gl.max(s, 1), row_max, call.terms)
         _hand_over_factors(own, decay)  # Both rescale during the exponentials.
         e, acc = weights_from(s, row_max, call.terms), scaled(acc, decay)
@@ -159,23 +158,23 @@ def _follow(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, firs
 
 @gluon.jit
 def latent_scores(
-    call: ForwardCall, shared: ForwardShared, rows: Rows, q: gl.tuple, count: gl.tensor, index: gl.tensor
+    call: ForwardCall, shared: ForwardShared, rows: Rows, q: gl.tuple, k: gl.tuple, count: gl.tensor, index: gl.tensor
 ) -> gl.tensor:
     """Those of the step with this index, in the order of loading."""
     step = rows.whole.last - 1 - index
     if call.indices is not None:  # Each warp looks at all 64, while the products run.
         entries = index_entries(call, rows.place, 64 * step + gl.arange(0, 64, gl.SliceLayout(0, BY_WARP)))
     receive(shared.k, count)
-    next_products = start_scores(q, slot(shared.k, count), call.k_spans, ())
+    next_products = start_scores(q, k, call.k_spans, ())
     if call.indices is None:
         products = warpgroup_mma_wait(0, deps=[next_products])
         s = tile_scores(call, shared, rows, products, count, step - rows.whole.first, 0)[0]
     else:
-        sees_all = gl.min(is_seen(rows.place, entries).to(gl.int32), 0) != 0
+        seen = is_seen(rows.place, entries).to(gl.int32)
+        sees_all = gl.min(seen, 0) != 0
         s = modify(warpgroup_mma_wait(0, deps=[next_products]), call.terms, rows.head, (), 1, 1, False)[0]
         if not sees_all:
-            seen = indexed_keys(call, rows.place, step, gl.arange(0, 64, gl.SliceLayout(0, SCORES)))[1]
-            s = gl.where(seen[None, :], s, float("-inf"))
+            s = gl.where(gl.convert_layout(seen, gl.SliceLayout(0, SCORES))[None, :] != 0, s, float("-inf"))
     return s
 
 

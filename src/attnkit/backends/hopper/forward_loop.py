@@ -183,12 +183,15 @@ def _merge(
     earlier: gl.shared_memory_descriptor, before: gl.tuple, acc: gl.tensor, now: gl.tuple, terms: Terms
 ) -> tuple:
     """Into `earlier`. The tuples, like the result, are the rows' maxima and sums."""
-    stats: tuple = ()
-    for at in gl.static_range(4):
-        stats += (gl.convert_layout((before + now)[at], gl.SliceLayout(1, acc.type.layout), assert_trivial=True),)
-    acc, row_max, row_sum = merged((earlier.load(acc.type.layout), stats[0], stats[1]), acc, stats[2], stats[3], terms)
+    state = (earlier.load(acc.type.layout), _beside(before[0], acc), _beside(before[1], acc))
+    acc, row_max, row_sum = merged(state, acc, _beside(now[0], acc), _beside(now[1], acc), terms)
     earlier.store(acc)
     return gl.convert_layout(row_max, now[0].type.layout), gl.convert_layout(row_sum, now[0].type.layout)
+
+
+@gluon.jit
+def _beside(by_row: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(by_row, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
 
 
 @gluon.jit

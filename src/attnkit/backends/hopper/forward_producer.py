@@ -191,7 +191,7 @@ def load_walk(
             keys, values, start = _sources(call, place, walk, step)
             load_into(shared.k, count, maps.k, keys)
         else:
-            gather_step(call, shared.k, shared.v, place, step, walk, count)
+            gather_step(call, shared.k, shared.v, place, step, walk.last, count)
         if not call.PACKED and index == 0:  # After the first keys, since the last queries stay in use for longer.
             for group in gl.static_range(call.GROUPS):
                 queries = _queries(call, sequence, head, place.top + 64 * group)

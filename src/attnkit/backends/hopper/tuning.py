@@ -7,6 +7,7 @@ import torch
 from attnkit.backends.common.split_kv import mean_lengths
 from attnkit.backends.hopper.serving import gathers, is_copyable, is_latent, packs_heads
 from attnkit.backends.hopper.staged_terms import staged_bytes
+from attnkit.backends.hopper.versions import COPIES_OPERANDS
 from attnkit.backends.hopper.wgmma import tile_width
 from attnkit.problem import BLOCKS, E4M3, PAGES, PARTIAL_TILES, PLAIN, RANGES, SHIFTED_SCORES, Problem
 
@@ -67,7 +68,7 @@ class BackwardTiles(NamedTuple):
 FORWARD = {
     32: ForwardTiles(3, 128, 2),
     64: ForwardTiles(3, 128, 2),
-    128: ForwardTiles(2, 128, 2, held=1),
+    128: ForwardTiles(2, 128, 2, held=0 if COPIES_OPERANDS else 1),
     256: ForwardTiles(2, 64, 2, term_room=0, ping_pong=False),
     512: ForwardTiles(2, 32, 2, term_room=0, held=1, out_columns=0),
 }
@@ -88,7 +89,7 @@ BACKWARD = {
 }
 BANDED_BACKWARD = BackwardTiles(128, 2, 64, 2, bands=3)
 BACKWARD_WITH_TERMS = BACKWARD | {
-    32: BackwardTiles(128, 3, 32, 4, held=1, term_room=6),
+    32: BackwardTiles(128, 2, 32, 4, held=1, term_room=6),
     64: BackwardTiles(128, 3, 64, 2, held=1, term_room=6),
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }

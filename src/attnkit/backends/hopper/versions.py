@@ -3,10 +3,14 @@
 import atexit
 from typing import Any
 
+import triton
 from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+COPIES_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+"""It copies a wgmma's operand registers before each use, so one that is held takes twice as many."""
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_rows = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
