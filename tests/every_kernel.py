@@ -54,6 +54,41 @@ def decode():
     attnkit.attention_with_kvcache(q, *caches, k=k, v=v, cache_seqlens=GPU.ints([639, 17]), block_table=table)
 
 
+def serving(page, dtype=torch.float16, **options):
+    """Packed heads, on pages that TMA copies or that are gathered."""
+    q, k, v = (x[0] for x in GPU.qkv(Shape(1, 75, 75, 6, 2)))
+    caches, table = GPU.randn(2, 4800 // page, page, 2, 64).to(dtype), torch.randperm(4800 // page, device=GPU.device)
+    places = {
+        "cache_seqlens": GPU.ints([2399, 17]),
+        "cu_seqlens_q": GPU.ints([0, 1, 73]),
+        "block_table": table.view(2, -1),
+    }
+    with attnkit.use_backend("hopper"):
+        attnkit.attention_with_kvcache(q, *caches, k=k, v=v, causal=True, **places, **options)
+
+
+def latent():
+    q, k, _ = GPU.qkv(Shape(2, 3, 300, 20, 1), dim=576)
+    attnkit.attention_with_kvcache(q, k, k[..., :512], cache_seqlens=GPU.ints([300, 17]), causal=True)
+    pattern = sparse.Pattern.from_indices(torch.randint(-1, 300, (2, 1, 3, 150), device=GPU.device))
+    train(lambda q, k: attnkit.attention(q, k, k[..., :512], sparsity=pattern), q, k)
+
+
+def triangle():
+    """One pair row is padding, and another is redone."""
+    q, k, v = GPU.randn(3, 1, 9, 2, 131, 32, dtype=torch.bfloat16)
+    bias, mask = GPU.randn(1, 1, 2, 131, 131, dtype=torch.bfloat16), GPU.coins(1, 9, 1, 1, 131)
+    mask[:, 2], k[:, 5, :, 100] = False, 90
+    train(lambda *x: attnkit.triangle_attention(*x, mask), q, k, v, bias)
+
+
+def derivatives(backend):
+    with attnkit.use_backend(backend):
+        inputs = [x.requires_grad_() for x in GPU.qkv(SHAPE)]
+        gradients = torch.autograd.grad(attnkit.attention(*inputs, causal=True).sin().sum(), inputs, create_graph=True)
+        sum(x.square().sum() for x in gradients).backward()
+
+
 def selectors():
     q, k, _ = GPU.qkv(Shape(1, 300, 300, 2, 2))
     sparse.vertical_slash(q, k, columns=20, diagonals=5)
@@ -67,9 +102,11 @@ def softmax():
 
 
 CASES = {"lists": lambda: attend("triton", 64, sparsity=list_pattern(GPU, (2, 4), 181, 300))}
-CASES |= {case.__name__: case for case in (decode, selectors, softmax)}
+CASES |= {case.__name__: case for case in (decode, latent, triangle, selectors, softmax)}
+CASES["pages"], CASES["gathered"] = partial(serving, 16, num_splits=3), partial(serving, 3, batch_invariant=True)
+CASES["e4m3"] = partial(serving, 16, torch.float8_e4m3fn, descale=(None, 0.5, 0.5))
 for name in ("hopper", "triton"):
-    CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (terms, packed, blocks)}
+    CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (terms, packed, blocks, derivatives)}
     CASES[f"{name}-fp8"] = partial(attend, name, 128, precision="fp8")
     for size in (64, 128, 256):
         CASES[f"{name}-{size}"] = partial(attend, name, size, causal=True)
@@ -78,7 +115,7 @@ CASES["hopper-deterministic"] = partial(attend, "hopper", 128, causal=True, dete
 
 def main(*names):
     launched, run = set(), Launch.__call__
-    Launch.__call__ = lambda self, slots: launched.add(self.kernel.__name__) or run(self, slots)
+    Launch.__call__ = lambda self, *given: launched.add(self.kernel.__name__) or run(self, *given)
     for name in names or CASES:
         CASES[name]()
         torch.cuda.synchronize()

@@ -143,14 +143,14 @@ def training_plans(machine, backend, q, kv, v=None, **given):
     return plans
 
 
-def derivative_plans(machine, q, **given):
+def derivative_plans(machine, backend, q, **given):
     tensors, settings = operators.as_planned(*parse(q, q, q, given))
     saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
     tensors |= {f"tangent_{name}": tensors[name] for name in Tangents._fields if name in tensors}
-    tensors |= {name: x for name, x in saved.items() if x is not None}
+    saved = {name: x for name, x in saved.items() if x is not None}
     return [
-        plan_for(planner.tangent, tensors, settings, machine),
-        plan_for(planner.hessian, tensors | {"dout": saved["out"]}, settings | {"want_dbias": True}, machine),
+        plan_for(planner.dual, tensors, settings | {"backend": backend}, machine),
+        plan_for(planner.hessian, tensors | saved | {"dout": saved["out"]}, settings | {"want_dbias": True}, machine),
     ]
 
 
@@ -254,7 +254,7 @@ def launches(machine, backend, call):
         plans = building_plans(machine)
     elif call.startswith("second-"):
         size, dtype, given = CALLS[call.removeprefix("second-")]()
-        plans = derivative_plans(machine, empty(B, S, H, size, dtype=dtype), **given)
+        plans = derivative_plans(machine, backend, empty(B, S, H, size, dtype=dtype), **given)
     else:
         size, dtype, given = CALLS[call]()
         q = empty(B, S, H, size, dtype=dtype)

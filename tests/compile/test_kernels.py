@@ -72,7 +72,7 @@ def test_a_score_function_and_its_gradients_fit(card, call):
 @pytest.mark.slow
 @pytest.mark.parametrize(("card", "call"), [("sm_90", "second-arithmetic"), ("sm_86", "second-plain")])
 def test_forward_mode_and_the_hessian_fit(card, call):
-    assert {kernel["name"] for kernel in compiled(card, "triton", call)} >= {"portable_tangent", "portable_hessian"}
+    assert {kernel["name"] for kernel in compiled(card, "triton", call)} >= {"portable_dual", "portable_hessian"}
 
 
 @pytest.mark.hopper

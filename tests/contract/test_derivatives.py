@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, jvp, vjp
 
 import attnkit
+from attnkit.backends import dispatch
 from attnkit.compat import flash_attn, sdpa
 from attnkit.sparse import Pattern
 
@@ -218,6 +219,27 @@ def test_a_missing_tangent_is_zero_and_the_primal_has_a_gradient(backend):
     assert_same({"tangent": got.detach()}, {"tangent": -out.detach()})
     dq, want = (torch.autograd.grad(x.sum(), q)[0] for x in (out, attnkit.attention(q, k, v)))
     assert_same({"dq": dq}, {"dq": want})
+
+
+@pytest.mark.parametrize("form", ["func", "dual", "func with a gradient", "dual with a gradient"])
+def test_the_output_and_its_tangent_take_one_pass(backend, form):
+    (q, k, v), tangent = backend.qkv(TINY), backend.qkv(TINY)[0]
+    k.requires_grad_("gradient" in form)
+
+    def both(function, form):
+        if form.startswith("func"):
+            return jvp(lambda x: function(x, k, v, causal=True), (q,), (tangent,))
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(q, tangent), k, v, causal=True))
+
+    served = dispatch.served.total()
+    got, want = both(attnkit.attention, form), both(lambda *x, **y: attnkit.reference.attention(*x, **y)[0], "func")
+    assert dispatch.served.total() == served + 1
+    for name, x, y in zip(("out", "tangent"), got, want, strict=True):
+        assert_within(name, x, y, 4 * UNIT[q.dtype])
+    if k.requires_grad:
+        dk, exact = (torch.autograd.grad((x * t).sum(), k)[0] for x, t in (got, want))
+        assert_within("dk", dk, exact, 12 * UNIT[q.dtype])
 
 
 def test_rows_with_no_keys():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from attnkit.ops import sharding
@@ -38,6 +39,8 @@ class Derivative(NamedTuple):
     """The results that have no gradient."""
     tangent: Callable[[Tensors, Settings, Tensors], Results] | None = None
     """Forward mode: from what was saved and the tangents that the inputs have, to the results' tangents."""
+    in_one_pass: Callable[[Tensors, Settings, Tensors], tuple[Results, Results] | None] | None = None
+    """The same from the inputs themselves, to the results and their tangents. It may decline."""
 
 
 class Operator:
@@ -164,6 +167,11 @@ class Operator:
     def _autograd_kernel(self, keys: Any, *arguments: Any, **keywords: Any) -> Any:
         modes, (tensors, settings) = internals.grad_modes(), self._by_name(arguments, keywords)
         needs_gradient = modes[0] and any(x.requires_grad for x in tensors.values())
+        if modes[1] and (rule := self.derivative.in_one_pass) and (duals := internals.unpacked_duals(tensors)):
+            if (found := rule(duals[0], settings, duals[1])) and needs_gradient:
+                return _Tracked.apply((self, _Found(*found), tensors, settings), *tensors.values())
+            if found:
+                return tuple(x if t is None else forward_ad.make_dual(x, t) for x, t in zip(*found, strict=True))
         if not (needs_gradient or (modes[1] and internals.may_have_tangents(tensors.values()))):
             return internals.below_autograd(self.op, keys, arguments, keywords, modes)
 
@@ -193,6 +201,16 @@ class Operator:
         return (results[0], 0) if self.count == 1 else (tuple(results), (0,) * self.count)
 
 
+class _Found(NamedTuple):
+    """Stands in for `run`. A backward inside forward mode needs a node that saved the inputs with their tangents."""
+
+    results: Results
+    tangents: Results
+
+    def __call__(self, *_: Any) -> Results:
+        return [x.detach() for x in self.results]
+
+
 class _Tracked(internals.KernelFunction):
     """A call in autograd's graph."""
 
@@ -206,6 +224,7 @@ class _Tracked(internals.KernelFunction):
         ctx.save_for_backward(*[saved[name] for name in ctx.names])
         if run is not operator.run:  # Only a call that came through the dispatcher can have tangents.
             ctx.save_for_forward(*[saved[name] for name in ctx.names])
+            ctx.found = [run.tangents] if isinstance(run, _Found) else []
         ctx.set_materialize_grads(False)
         for at in operator.derivative.constant:
             if results[at] is not None:
@@ -221,6 +240,8 @@ class _Tracked(internals.KernelFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        if ctx.found:
+            return tuple(ctx.found.pop())
         if (rule := ctx.operator.derivative.tangent) is None:
             raise NotImplementedError(f"attnkit's {ctx.operator.name} has no forward-mode derivative")
         given = {name: x for name, x in zip(ctx.inputs, tangents, strict=True) if x is not None}

@@ -107,6 +107,24 @@ def may_have_tangents(tensors: Iterable[Tensor]) -> bool:
     return any(type(x) not in plain or (x.is_floating_point() and _unpacked(x).tangent is not None) for x in tensors)
 
 
+def unpacked_duals(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
+    """Their primals, and the tangents that they have. None if they have none, or if more than forward mode is at work.
+
+    A tracer would record the unpacking, and `vmap` over the tangents would map the primal results too.
+    """
+    if forward_ad._current_level < 0 or _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return None
+    kinds = _C._functorch.TransformType
+    transforms = [x.key() for x in _C._functorch.get_interpreter_stack() or ()]
+    if any(kind not in (kinds.Jvp, kinds.Grad) for kind in transforms):
+        return None
+    if transforms and any(x.requires_grad for x in tensors.values()):  # Dual tensors inside `torch.func.grad`.
+        return None
+    duals = {name: _unpacked(x) for name, x in tensors.items() if x.is_floating_point()}
+    tangents = {name: x.tangent for name, x in duals.items() if x.tangent is not None}
+    return (tensors | {name: duals[name].primal for name in tangents}, tangents) if tangents else None
+
+
 _unpacked = functools.partial(forward_ad.unpack_dual, level=0)
 """PyTorch has only the one level."""
 

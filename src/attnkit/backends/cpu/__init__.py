@@ -53,8 +53,8 @@ def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradien
     plan.call(loops.captured_gradients, problem, problem.inputs, saved, *gradients)
 
 
-def tangent(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], outputs: Outputs[View]) -> None:
-    plan.call(tangents.tangent, problem, problem.inputs, saved, along, outputs)
+def dual(plan: Plan, problem: Problem, along: Tangents[View], outputs: Outputs[View], found: Outputs[View]) -> None:
+    plan.call(tangents.dual, problem, problem.inputs, along, outputs, found)
 
 
 def hessian(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], product: Tangents[View]) -> None:

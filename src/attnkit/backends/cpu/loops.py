@@ -33,10 +33,10 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
                     if x is not None and result is not None:
                         part.of_queries(x)[..., block.rows, :] = result
     if outputs.lse_rest is None:
-        _void_coarse_rows(outputs, inputs.sinks)
+        void_coarse_rows(outputs, inputs.sinks)
 
 
-def _void_coarse_rows(outputs: Outputs[Tensor], sinks: Tensor | None) -> None:
+def void_coarse_rows(outputs: Outputs[Tensor], sinks: Tensor | None) -> None:
     """Makes NaN of the rows whose LSE is too large to normalise them. Their gradients and probabilities follow."""
     out, lse, largest = outputs.out, outputs.lse, LARGEST[outputs.lse.dtype]
     low, high = lse.aminmax()
@@ -79,6 +79,11 @@ def _attend(scorer: Scorer, block: Block, fuse: bool) -> Outputs[Tensor]:
             tile_total = times(p if keep is None else p.mul_(keep), scorer.v[..., tile.columns, :])
         rescale = (row_max - new_max).exp_()
         row_max, row_sum, total = new_max, tile_sum.addcmul_(row_sum, rescale), tile_total.addcmul_(total, rescale)
+    return finished(total, row_max, row_sum)
+
+
+def finished(total: Tensor, row_max: Tensor, row_sum: Tensor) -> Outputs[Tensor]:
+    """The end of an online softmax, in place."""
     empty, log_sum = row_sum == 0, row_sum.log()
     lse = row_max + log_sum
     rest = (row_max - lse + log_sum).masked_fill_(empty, 0)

@@ -11,8 +11,9 @@ from attnkit.backends.common.split_kv import is_decode
 from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward as portable_backward
+from attnkit.backends.triton.dual import dual as portable_dual
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.problem import BLOCKS, E4M3, LISTS, PARTIAL_TILES, SERVING, Gradients, Outputs, Problem, Saved
+from attnkit.problem import BLOCKS, E4M3, LISTS, PARTIAL_TILES, SERVING, Gradients, Outputs, Problem, Saved, Tangents
 from attnkit.runtime.compiler import TRITON_VERSIONS, is_known_triton
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
@@ -25,6 +26,7 @@ __all__ = [
     "check_values",
     "declines",
     "describe",
+    "dual",
     "forward",
     "probabilities",
     "unavailable",
@@ -130,6 +132,13 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     from attnkit.backends.hopper.forward_kernel import plan_forward
 
     plan_forward(plan, problem, outputs)
+
+
+def dual(plan: Plan, problem: Problem, along: Tangents[View], outputs: Outputs[View], tangents: Outputs[View]) -> None:
+    from attnkit.backends.hopper.forward_dual import plan_dual
+
+    planner = plan_dual if max(problem.dim, problem.v_dim) <= 128 else portable_dual
+    planner(plan, problem, along, outputs, tangents)
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:

@@ -217,3 +217,8 @@ def dq_tiles(problem: Problem) -> ForwardTiles:
         return ForwardTiles(1, 32, 2, held=2, ping_pong=False)
     groups = 1 if problem.options.block_q == 64 else 2
     return ForwardTiles(groups, 64, 2, programs=2 // groups, ping_pong=False)
+
+
+def dual_tiles(problem: Problem) -> ForwardTiles:
+    """For forward mode."""
+    return ForwardTiles(1 if problem.options.block_q == 64 else 2, 64, 2, term_room=0, out_columns=0)

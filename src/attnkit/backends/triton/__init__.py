@@ -9,10 +9,10 @@ from attnkit.backends.side_kernels.cache_append import append
 from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.captured_gradients import captured_gradients
+from attnkit.backends.triton.dual import dual
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.hessian import hessian
 from attnkit.backends.triton.probabilities import probabilities
-from attnkit.backends.triton.tangent import tangent
 from attnkit.backends.triton.tuning import choose_tiles, decode_tiles
 from attnkit.problem import PARTIAL_TILES, SERVING, Problem
 from attnkit.runtime.machine import Machine
@@ -25,10 +25,10 @@ __all__ = [
     "check_values",
     "declines",
     "describe",
+    "dual",
     "forward",
     "hessian",
     "probabilities",
-    "tangent",
     "unavailable",
 ]
 

@@ -22,9 +22,11 @@ from attnkit.backends.common.mods import gain_mod_in
 from attnkit.backends.common.partial_tiles import PartialTiles
 from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work, schedule_of
-from attnkit.backends.common.scores import Terms, curvature_of, open_head, survivors
+from attnkit.backends.common.scores import LOG2E, Terms, curvature_of, survivors
 from attnkit.backends.common.sequences import Batch, Sequence, open_sequence, query_origin
+from attnkit.backends.common.softmax import power, recompute_p, shift_of
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane, store_rows
+from attnkit.backends.common.tangents import where_it_counts
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import key_gradient_parts
 from attnkit.backends.triton.loop_parts import Sparse, key_axis, part_keys, part_length, walk_of
@@ -38,7 +40,6 @@ from attnkit.backends.triton.tangent_scores import (
     load_own,
     load_streamed,
     open_rows,
-    where_it_counts,
 )
 from attnkit.backends.triton.tuning import tangent_tiles
 from attnkit.mods.emit import Mod
@@ -53,6 +54,9 @@ class Product(NamedTuple):
 
     dout: Strided
     dlse: Strided | None
+    lse: Strided
+    lse_rest: Strided | None
+    sinks_t: Strided | None
     dq_t: Strided
     dk_t: Strided
     """fp32 zeros, like the next two."""
@@ -76,13 +80,14 @@ def hessian(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[Vi
     with key_gradient_parts(plan, wholes, problem.group // heads if in_turn else 1, summed=True) as parts:
         results = Product(
             tiled(problem, saved.dout),
-            by_row(saved.dlse, shape),
+            *(by_row(view, shape) for view in (saved.dlse, saved.lse, saved.lse_rest)),
+            broadcast(along.sinks, shape),
             *(tiled(problem, view) for view in (product.q, *parts)),
             broadcast(dbias, shape),
             by_row(product.sinks, shape),
             tl.constexpr(in_turn),
         )
-        arguments = (*duals_of(plan, problem, saved, along, tiles), gain_mod_in(problem), schedule, config, results)
+        arguments = (*duals_of(plan, problem, along, tiles), gain_mod_in(problem), schedule, config, results)
         programs = schedule.total // schedule.tiles if in_turn else schedule.total
         launch(plan, portable_hessian, programs, *arguments, **launch_options(tiles))
     if dbias:
@@ -112,7 +117,7 @@ def portable_hessian(
         work = query_work(schedule, batch, tl.program_id(0) * tiles + turn, SPAN)
         sequence, row = open_sequence(batch, work.sequence), work.tile * SPAN
         if row < sequence.queries:
-            rows = open_rows(x, terms, sequence, work.head * config.HEADS if config.HEADS else work.head, row, config)
+            rows = open_rows(terms, sequence, work.head * config.HEADS if config.HEADS else work.head, row, config)
             target = work.head if y.IN_TURN else rows.head // batch.group
             _query_tile(x, batch, terms, listed, sparse, partial, gain_mod, config, y, sequence, rows, target)
 
@@ -134,12 +139,13 @@ def _query_tile(
 ) -> None:
     """`target` is the head of dk_t and dv_t that it adds to."""
     head, row, kv_head, at = rows.head, rows.first, rows.head // batch.group, rows.queries.at
-    q, q_t = load_own(x.q, sequence, rows, config.D), load_own(x.q_t, sequence, rows, config.D)
-    dout = load_own(y.dout, sequence, rows, config.DV).to(q.dtype)
-    own, gain = open_head(terms, sequence, rows.heads), keep_scale(terms.dropout)
+    q, q_t = load_own(x.q, rows, config.D), load_own(x.q_t, rows, config.D)
+    dout = load_own(y.dout, rows, config.DV).to(q.dtype)
+    own, gain = rows.own, keep_scale(terms.dropout)
+    shift, rest, sink, sink_t = _softmax_of(y, terms, rows)
     walk = walk_of(listed, sparse, sequence, head, row, 1 if config.HEADS else config.QUERIES, config.KEYS)
 
-    lse_t, delta, delta_t = rows.sink * rows.sink_t, tl.zeros_like(rows.sink), tl.zeros_like(rows.sink)
+    lse_t, delta, delta_t = sink * sink_t, tl.zeros_like(sink), tl.zeros_like(sink)
     dq_t = tl.zeros([config.QUERIES, config.D], tl.float32)
     for SECOND in tl.static_range(2):
         for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
@@ -148,9 +154,11 @@ def _query_tile(
                 positions = Positions(rows.queries, key_axis(key, offsets, PART))
                 k = load_streamed(x.k, sequence, kv_head, key, offsets, config.D)
                 k_t = load_streamed(x.k_t, sequence, kv_head, key, offsets, config.D)
-                products, chain, p, z_t, s_t = dual_scores(
-                    x, batch, terms, partial, sequence, rows, positions, key, flags, (q, q_t, k, k_t), config
+                products, chain, s, z_t, s_t = dual_scores(
+                    x, batch, terms, partial, rows, positions, key, flags, (q, q_t, k, k_t), config
                 )
+                p = recompute_p(s, shift, rest, terms)
+                s_t = where_it_counts(s_t, p, terms, chain)
                 keep = survivors(terms, own, positions)
                 v = load_streamed(x.v, sequence, kv_head, key, offsets, config.DV)
                 dp = dropped(tl.dot(dout, v.T, input_precision=config.PRECISION), terms.dropout, keep) * gain
@@ -185,14 +193,32 @@ def _query_tile(
         if not SECOND:
             delta_t -= lse_t * delta
             if y.dlse is not None:  # An empty row's is often NaN.
-                seen = rows.shift != float("inf")
-                delta -= tl.load(query_origin(y.dlse, sequence, rows.heads) + at * y.dlse.row, mask=seen, other=0.0)
+                seen = shift != float("inf")
+                delta -= tl.load(query_origin(y.dlse, sequence, rows.own.index) + at * y.dlse.row, mask=seen, other=0.0)
 
     dq_t *= terms.scale * sequence_verdict(batch, sequence)
-    store_rows(y.dq_t, query_origin(y.dq_t, sequence, rows.heads), at, tl.arange(0, config.D)[None, :], rows.live, dq_t)
+    store_rows(
+        y.dq_t, query_origin(y.dq_t, sequence, rows.own.index), at, tl.arange(0, config.D)[None, :], rows.live, dq_t
+    )
     if y.dsinks_t is not None:
-        dsinks_t = -rows.sink * ((rows.sink_t - lse_t) * delta + delta_t)
-        tl.store(query_origin(y.dsinks_t, sequence, rows.heads) + at * y.dsinks_t.row, dsinks_t, mask=rows.live)
+        dsinks_t = -sink * ((sink_t - lse_t) * delta + delta_t)
+        tl.store(query_origin(y.dsinks_t, sequence, rows.own.index) + at * y.dsinks_t.row, dsinks_t, mask=rows.live)
+
+
+@triton.jit
+def _softmax_of(y: Product, terms: Terms, rows: Rows) -> tuple:
+    """For each row: what `recompute_p` takes, the sink's probability, and the tangent of the sink's logit."""
+    sequence, heads, at = rows.own.sequence, rows.own.index, rows.queries.at
+    lse = tl.load(query_origin(y.lse, sequence, heads) + at * y.lse.row, mask=rows.live, other=float("-inf"))
+    shift, rest, sink, sink_t = shift_of(lse, terms), tl.zeros_like(lse), tl.zeros_like(lse), tl.zeros_like(lse)
+    if y.lse_rest is not None:
+        rest = tl.load(query_origin(y.lse_rest, sequence, heads) + at * y.lse_rest.row, mask=rows.live, other=0.0)
+    if terms.sinks is not None:
+        logit = tl.load(plane(terms.sinks, sequence.batch, heads)).to(tl.float32)
+        sink = power((logit * LOG2E if terms.FOLDED else logit) - shift - rest, terms)
+    if y.sinks_t is not None:
+        sink_t += tl.load(plane(y.sinks_t, sequence.batch, heads)).to(tl.float32)
+    return shift, rest * LOG2E, sink, sink_t
 
 
 @triton.jit
@@ -216,7 +242,10 @@ def _add_to_bias(
     config: Config,
 ) -> None:
     """The tile is summed first where the bias broadcasts, since one instruction's atomics come in any order."""
-    pointers, live = plane(total, sequence.batch, rows.heads) + tl.zeros([1, 1], tl.int32), tl.full([1, 1], 1, tl.int1)
+    pointers, live = (
+        plane(total, sequence.batch, rows.own.index) + tl.zeros([1, 1], tl.int32),
+        tl.full([1, 1], 1, tl.int1),
+    )
     if total.BY_COLUMN:
         pointers, live = pointers + positions.key.at * total.column, positions.key.at < sequence.key_end
     else:

@@ -15,30 +15,20 @@ import triton.language as tl
 
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.positions import Axis, Positions, down, unsplit
-from attnkit.backends.common.scores import (
-    LOG2E,
-    Chain,
-    Terms,
-    load_term,
-    open_head,
-    scores_of,
-    terms_of,
-    through_mask,
-)
+from attnkit.backends.common.scores import Head, Terms, load_term, open_head, scores_of, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, batch_of, query_origin
-from attnkit.backends.common.softmax import power, recompute_p, shift_of
-from attnkit.backends.common.strided import Strided, broadcast, by_row, load_rows, plane
+from attnkit.backends.common.strided import Strided, broadcast, load_rows
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.loop_parts import WHOLE, kept_if_partial, lists_of
 from attnkit.backends.triton.operands import Config, load_keys, query_tiling, tiled
 from attnkit.backends.triton.tuning import Tiles, precision_of
-from attnkit.problem import Problem, Saved, Tangents
+from attnkit.problem import Problem, Tangents
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
 
 class Duals(NamedTuple):
-    """The inputs and their tangents, and what the forward saved."""
+    """The inputs and their tangents."""
 
     q: Strided
     k: Strided
@@ -47,9 +37,6 @@ class Duals(NamedTuple):
     k_t: Strided | None
     v_t: Strided | None
     bias_t: Strided | None
-    sinks_t: Strided | None
-    lse: Strided
-    lse_rest: Strided | None
 
 
 class Rows(NamedTuple):
@@ -57,17 +44,10 @@ class Rows(NamedTuple):
 
     first: tl.tensor
     head: tl.tensor
-    heads: tl.tensor
-    """`head`, or under `Config.HEADS` one for each row."""
+    own: Head
+    """Its index is `head`, or under `Config.HEADS` one for each row."""
     queries: Axis
     live: tl.tensor
-    shift: tl.tensor
-    """With the next, see `recompute_p`."""
-    rest: tl.tensor
-    sink: tl.tensor
-    """Its probability."""
-    sink_t: tl.tensor
-    """Of its logit."""
 
 
 def duals_config(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
@@ -80,19 +60,16 @@ def duals_config(problem: Problem, tiles: Tiles) -> tuple[Config, int, int]:
     return config, heads, span
 
 
-def duals_of(plan: Plan, problem: Problem, saved: Saved[View], along: Tangents[View], tiles: Tiles) -> tuple[Any, ...]:
+def duals_of(plan: Plan, problem: Problem, along: Tangents[View], tiles: Tiles) -> tuple[Any, ...]:
     """The first arguments of both kernels."""
-    duals = Duals(
-        *(view and tiled(problem, view) for view in (*problem.qkv, *along[:3])),
-        *(broadcast(view, problem.batch_shape) for view in (along.bias, along.sinks)),
-        *(by_row(view, problem.batch_shape) for view in (saved.lse, saved.lse_rest)),
-    )
+    operands = (view and tiled(problem, view) for view in (*problem.qkv, *along[:3]))
+    duals = Duals._make((*operands, broadcast(along.bias, problem.batch_shape)))
     keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
     return duals, batch_of(problem), terms_of(problem), *keys
 
 
 @triton.jit
-def open_rows(x: Duals, terms: Terms, sequence: Sequence, head: tl.tensor, row: tl.tensor, config: Config) -> Rows:
+def open_rows(terms: Terms, sequence: Sequence, head: tl.tensor, row: tl.tensor, config: Config) -> Rows:
     slots = tl.arange(0, config.QUERIES)
     if config.HEADS:  # Rows that are left over repeat the first heads, with probabilities of 0.
         heads, queries = (head + slots % config.HEADS)[:, None], unsplit(down(row, slots * 0))
@@ -100,25 +77,15 @@ def open_rows(x: Duals, terms: Terms, sequence: Sequence, head: tl.tensor, row: 
     else:
         heads, queries = head, down(row, slots)
         live = queries.at < sequence.queries
-    lse = tl.load(query_origin(x.lse, sequence, heads) + queries.at * x.lse.row, mask=live, other=float("-inf"))
-    shift = shift_of(lse, terms)
-    rest, sink, sink_t = tl.zeros_like(lse), tl.zeros_like(lse), tl.zeros_like(lse)
-    if x.lse_rest is not None:
-        rest = tl.load(query_origin(x.lse_rest, sequence, heads) + queries.at * x.lse_rest.row, mask=live, other=0.0)
-    if terms.sinks is not None:
-        logit = tl.load(plane(terms.sinks, sequence.batch, heads)).to(tl.float32)
-        sink = power((logit * LOG2E if terms.FOLDED else logit) - shift - rest, terms)
-    if x.sinks_t is not None:
-        sink_t += tl.load(plane(x.sinks_t, sequence.batch, heads)).to(tl.float32)
-    return Rows(row, head, heads, queries, live, shift, rest * LOG2E, sink, sink_t)
+    return Rows(row, head, open_head(terms, sequence, heads), queries, live)
 
 
 @triton.jit
-def load_own(x: Strided, sequence: Sequence, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+def load_own(x: Strided, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
     """The program's rows of a tensor like q, or 0 for a missing one."""
     tile = 0
     if x is not None:
-        origin = query_origin(x, sequence, rows.heads)
+        origin = query_origin(x, rows.own.sequence, rows.own.index)
         tile = load_rows(x, origin, rows.queries.at, tl.arange(0, WIDTH)[None, :], rows.live)
     return tile
 
@@ -140,7 +107,6 @@ def dual_scores(
     batch: Batch,
     terms: Terms,
     partial: PartialTiles,
-    sequence: Sequence,
     rows: Rows,
     positions: Positions,
     key: tl.tensor,
@@ -148,9 +114,8 @@ def dual_scores(
     tiles: tl.tuple,
     config: Config,
 ) -> tuple:
-    """From `tiles`, which are q, q_t, k and k_t, to q . k, the scores' `Chain`, p, z_t and s_t."""
+    """From `tiles`, which are q, q_t, k and k_t, to q . k, the scores' `Chain`, s, z_t and s_t."""
     q, q_t, k, k_t = tiles
-    own = open_head(terms, sequence, rows.heads)
     products = tl.dot(q, k.T, input_precision=config.PRECISION)
     z_t = tl.zeros_like(products)
     if x.q_t is not None:
@@ -158,15 +123,9 @@ def dual_scores(
     if x.k_t is not None:
         z_t = tl.dot(q, k_t.T, z_t, input_precision=config.PRECISION)
     z_t *= terms.scale
-    s, chain = scores_of(products, batch, terms, own, positions, True)
-    s = kept_if_partial(s, flags, partial, sequence, rows.head, positions, rows.first, key)
-    p, s_t = recompute_p(s, rows.shift, rows.rest, terms), z_t * chain.gain
+    s, chain = scores_of(products, batch, terms, rows.own, positions, True)
+    s = kept_if_partial(s, flags, partial, rows.own.sequence, rows.head, positions, rows.first, key)
+    s_t = z_t * chain.gain
     if x.bias_t is not None:
-        s_t += load_term(x.bias_t, batch, own, positions, True).to(tl.float32)
-    return products, chain, p, z_t, where_it_counts(s_t, p, terms, chain)
-
-
-@triton.jit
-def where_it_counts(x: tl.tensor, p: tl.tensor, terms: Terms, chain: Chain) -> tl.tensor:
-    """A filled score is a constant, and a hidden one's derivatives may be NaN."""
-    return through_mask(tl.where(p == 0, 0.0, x), terms, chain)
+        s_t += load_term(x.bias_t, batch, rows.own, positions, True).to(tl.float32)
+    return products, chain, s, z_t, s_t

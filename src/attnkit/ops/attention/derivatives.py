@@ -1,8 +1,8 @@
 """Attention's derivatives, as calls of its operators.
 
-With J the Jacobian of (out, lse), `backward` gives J^T u, `tangent` gives J t, and `hessian` gives the derivative of
-J^T u along t. That is symmetric in its two directions, so these three make up each mix of two derivatives. The last two
-take `out` and `lse` as functions of the inputs, and so hand them nothing.
+With J the Jacobian of (out, lse), `backward` gives J^T u, `dual` J t beside them, and `hessian` gives the derivative of
+J^T u along t. That is symmetric in its two directions, so these three make up each mix of two derivatives. The last
+takes `out` and `lse` as functions of the inputs, and so hands them nothing.
 """
 
 import math
@@ -77,12 +77,21 @@ def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Col
     return gradients(*_for_backward(saved, settings, incoming), wanted)
 
 
+def _dual(inputs: Tensors, settings: Settings, given: Tensors) -> Results:
+    require_derivatives(given, INPUTS, "forward-mode")
+    return operators.dual(_along(inputs, given), settings | {"fp8": False})
+
+
 def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
     """J t."""
-    require_derivatives(given, INPUTS, "forward-mode")
-    if settings.get("fp8"):
-        saved, settings = _without_fp8(saved, settings)
-    return *operators.tangent(_along(_less(saved, ("dout", "dlse")), given), settings), None
+    return *_dual(_less(saved, Saved._fields), settings, given)[3:], None
+
+
+def _in_one_pass(inputs: Tensors, settings: Settings, given: Tensors) -> tuple[Results, Results] | None:
+    if settings.get("fp8") or settings.get("batch_invariant"):  # Only the forward's own kernels give that output.
+        return None
+    results = _dual(inputs, settings, given)
+    return results[:3], (*results[3:], None)
 
 
 def _hessian(saved: Tensors, settings: Settings, given: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -145,6 +154,18 @@ def _backward_of_tangent(
     return found
 
 
+def _backward_of_dual(
+    saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    parts = []
+    if any(x is not None for x in incoming[:2]):
+        parts.append(_backward(_less(saved, TANGENTS), settings, incoming, wanted))
+    if any(x is not None for x in incoming[3:]):
+        parts.append(_backward_of_tangent(saved, settings, incoming[3:], wanted))
+    shares = {name: [part[name] for part in parts if name in part] for name in wanted}
+    return {name: sum(own[1:], own[0]) for name, own in shares.items() if own}
+
+
 def _require_second_order(settings: Settings, names: Collection[str]) -> None:
     if not settings.get("whole_rows"):
         raise NotImplementedError("attention_backward has no forward-mode or second derivative; use autograd")
@@ -160,7 +181,7 @@ def _less(x: dict[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
     return {name: value for name, value in x.items() if name not in names}
 
 
-operators.forward.derivative = Derivative(_save, _backward, (2,), _tangent)
+operators.forward.derivative = Derivative(_save, _backward, (2,), _tangent, _in_one_pass)
 operators.forward_with_maxima.derivative = Derivative(_save, _backward, (2, 3), lambda *x: (*_tangent(*x), None))
 operators.backward.derivative = Derivative(save_inputs, _backward_of_backward, (), _tangent_of_backward)
-operators.tangent.derivative = Derivative(save_inputs, _backward_of_tangent)
+operators.dual.derivative = Derivative(_save, _backward_of_dual, (2,))

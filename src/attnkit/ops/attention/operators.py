@@ -116,14 +116,14 @@ captured_backward = _operator(
 )
 """The gradient of each tensor that `score_mod` captures, if its place is in `wanted`."""
 
-tangent = _operator(
-    schema("attention_tangent", ("out", "lse", "lse_rest", *TANGENTS), results=2, without=PAGES | FP8),
-    _running(planner.tangent),
-    lambda *call: rules.fake_forward(*call)[:2],
+dual = _operator(
+    schema("attention_dual", TANGENTS, results=5, without=PAGES | FP8),
+    _running(planner.dual),
+    lambda *call: [*rules.fake_forward(*call), *rules.fake_forward(*call)[:2]],
     _ELSEWHERE,
     flops=rules.tangent_flops,
 )
-"""Those of (out, lse)."""
+"""(out, lse, lse_rest), and the tangents of the first two."""
 
 hessian = _operator(
     schema(

@@ -9,7 +9,7 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.backends.dispatch import Backend
 from attnkit.ops.attention import index_values, validate
-from attnkit.problem import SCORE_MOD, SECOND_ORDER, Gradients, Inputs, Outputs, Problem, Saved, Tangents
+from attnkit.problem import SCORE_MOD, SECOND_ORDER, Gradients, Inputs, Outputs, Problem, Tangents
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
@@ -93,18 +93,18 @@ def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[
     return gradients
 
 
-def tangent(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
-    """Those of the output and the LSE."""
+def dual(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
+    """The forward's results, and the tangents of the output and the LSE."""
     problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
-    saved, along = validate.saved_of(problem, views | {"dout": views["out"]}), validate.tangents_of(problem, views)
-    problem, backend = _begin(plan, problem)
-    out = problem.by_head(plan.empty(views["out"].shape, problem.out_dtype))
-    outputs = Outputs(out, _like_lse(plan, problem), None)
+    along, (problem, backend) = validate.tangents_of(problem, views), _begin(plan, problem, counted=True)
+    outputs = _outputs(plan, problem)
+    tangents = Outputs(_like_out(plan, problem), _like_lse(plan, problem), None)
     if problem.empty:
-        plan.call(_tangent_without_scores, saved, along, outputs)
+        plan.call(_forward_without_scores, problem.inputs, outputs)
+        plan.call(_tangent_without_scores, outputs.lse, along, tangents)
     else:
-        _lender(problem, backend).tangent(plan, problem, saved, along, outputs)
-    return outputs.out, outputs.lse
+        backend.dual(plan, problem, along, outputs, tangents)
+    return *outputs[:3], *tangents[:2]
 
 
 def hessian(plan: Plan, views: Views, settings: Settings) -> Tangents[View]:
@@ -148,13 +148,22 @@ def _like_lse(plan: Plan, problem: Problem) -> View:
     return problem.like_lse(plan.empty(problem.lse_shape, problem.lse_dtype))
 
 
-def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
-    out = problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
+def _like_out(plan: Plan, problem: Problem) -> View:
+    return problem.by_head(plan.empty(problem.shape_like(problem.inputs.q, problem.v_dim), problem.out_dtype))
+
+
+def _outputs(plan: Plan, problem: Problem) -> Outputs[View]:
     optional = (
         _like_lse(plan, problem) if wanted else None for wanted in (problem.additive, problem.options.row_maxima)
     )
     allocate = plan.discarded if problem.options.only_first and not problem.empty else plan.empty
-    outputs = Outputs(out, problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype)), *optional)
+    return Outputs(
+        _like_out(plan, problem), problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype)), *optional
+    )
+
+
+def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
+    outputs = _outputs(plan, problem)
     if problem.empty:
         plan.call(_forward_without_scores, problem.inputs, outputs)
     else:
@@ -176,10 +185,8 @@ def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch
         outputs.row_max.copy_(outputs.lse)
 
 
-def _tangent_without_scores(
-    saved: Saved[torch.Tensor], along: Tangents[torch.Tensor], outputs: Outputs[torch.Tensor]
-) -> None:
+def _tangent_without_scores(lse: torch.Tensor, along: Tangents[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:
     outputs.out.zero_()
     outputs.lse.zero_()
     if along.sinks is not None:
-        outputs.lse.copy_(along.sinks).masked_fill_(saved.lse == -torch.inf, 0)
+        outputs.lse.copy_(along.sinks).masked_fill_(lse == -torch.inf, 0)

@@ -32,7 +32,7 @@ class Derivative(Attention):
         return made | {f"t{name}": draw.normal(*made[name].shape, dtype=self.dtype) for name in "qkv"}
 
     def call(self, inputs: Inputs, **extra: Any) -> Forward:
-        return self._of(partial(attnkit.attention, causal=self.causal, **extra), inputs)
+        return self.derivative_of(partial(attnkit.attention, causal=self.causal, **extra), inputs)
 
     def expected(self, inputs: Inputs, gradients: bool) -> dict[str, Expected]:
         """The last queries of the last head, whose results owe nothing to the others."""
@@ -40,9 +40,11 @@ class Derivative(Attention):
         few = {
             name: x[rows if name in ("q", "tq", "dout") else (LAST, ALL, LAST)].double() for name, x in inputs.items()
         }
-        return {"out": Expected(rows, self._of(lambda *x: reference.attention(*x, causal=self.causal)[0], few)())}
+        return {
+            "out": Expected(rows, self.derivative_of(lambda *x: reference.attention(*x, causal=self.causal)[0], few)())
+        }
 
-    def _of(self, attend: Callable[..., Tensor], inputs: Inputs) -> Forward:
+    def derivative_of(self, attend: Callable[..., Tensor], inputs: Inputs) -> Forward:
         primals, tangents = tuple(inputs[x] for x in "qkv"), tuple(inputs[f"t{x}"] for x in "qkv")
         if self.kind == "jvp":
             return lambda: torch.func.jvp(attend, primals, tangents)[1]
@@ -53,10 +55,23 @@ class Derivative(Attention):
         return lambda: backward()[0]
 
 
+def _jvp_flash_attention(workload: Derivative, inputs: Inputs) -> Forward:
+    try:
+        from jvp_flash_attention.jvp_attention import JVPAttn
+    except ImportError as error:
+        raise e.CannotRun(f"not installed ({error})") from error
+    heads_first = {name: x.transpose(1, 2).contiguous() for name, x in inputs.items()}
+    forward = workload.derivative_of(partial(JVPAttn.fwd_dual, causal=workload.causal), heads_first)
+    return lambda: forward().transpose(1, 2)
+
+
+JVP_FA = e.Entrant("jvp-fa", _jvp_flash_attention, compiles="variant")
+
+
 def _cases() -> Iterator[Case]:
     for length, causal in product((4096, 16384), (False, True)):
         sizes = (16384 // length, length, 16, 128, causal)
-        yield Case(jvp := Derivative(*sizes), "forward", (e.ATTNKIT, e.PLAIN), Attention(*sizes))
+        yield Case(jvp := Derivative(*sizes), "forward", (e.ATTNKIT, e.PLAIN, JVP_FA), Attention(*sizes))
         second, first = replace(jvp, kind="double-backward"), replace(jvp, kind="backward")
         yield Case(second, "forward", (e.ATTNKIT, e.PLAIN), first)
 
@@ -67,6 +82,7 @@ SUITE = Suite(
     tuple(_cases()),
     (
         Ratio("jvp, time / the forward's", ("plain",), 4.0, topic="jvp", cost="seconds"),
+        Ratio("jvp / jvp-flash-attention", ("jvp-fa",), 3.0, speed="seconds"),
         Ratio("double backward, time / the backward's", ("plain",), 7.0, topic="double-backward", cost="seconds"),
     ),
     as_time=True,
