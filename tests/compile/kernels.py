@@ -124,10 +124,11 @@ CALLS = {
 }
 
 
-def training_plans(machine, backend, q, kv, v=None, **given):
+def training_plans(machine, backend, q, kv, v=None, found=None, **given):
+    """`found` has the settings that an operator would find when it runs."""
     tensors, settings = parse(q, kv, kv if v is None else v, given)
     tensors, settings = operators.as_planned(tensors, settings)
-    plans = [plan_for(planner.forward, tensors, settings := settings | {"backend": backend}, machine)]
+    plans = [plan_for(planner.forward, tensors, settings := settings | (found or {}) | {"backend": backend}, machine)]
     if "fp8" in settings:
         return plans
     saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
@@ -196,9 +197,9 @@ SERVING = {
 }
 
 
-def serving_plans(machine, tensors, settings):
+def serving_plans(machine, backend, tensors, settings):
     tensors = tensors | {"key_end": ints(B), "block_table": ints(B, 128)}
-    return [plan_for(planner.kvcache, tensors, settings | {"interleaved": True}, machine)]
+    return [plan_for(planner.kvcache, tensors, settings | {"interleaved": True, "backend": backend}, machine)]
 
 
 def building_plans(machine):
@@ -249,7 +250,17 @@ def launches(machine, backend, call):
     if call in caches:
         plans = decoding_plans(machine, caches[call])
     elif call in SERVING:
-        plans = serving_plans(machine, *SERVING[call]())
+        plans = serving_plans(machine, backend, *SERVING[call]())
+    elif call == "triangle":
+        q, terms = empty(64, H, S, 32), {"bias": empty(H, S, S), "mask": empty(64, 1, 1, S, dtype=torch.bool)}
+        plans = [
+            plan_for(planner.forward, dict.fromkeys("qkv", q) | terms, {"layout": "bhsd", "fill_masked": True}, machine)
+        ]
+    elif call == "latent-indices":
+        k, pattern = empty(1, S, 1, 576), Pattern.from_indices(ints(1, 1, S, 256))
+        plans = training_plans(
+            machine, backend, empty(1, S, 64, 576), k, k[..., :512], {"v_in_k": True}, sparsity=pattern
+        )
     elif call == "building":
         plans = building_plans(machine)
     elif call.startswith("second-"):

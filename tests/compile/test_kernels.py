@@ -76,9 +76,22 @@ def test_forward_mode_and_the_hessian_fit(card, call):
 
 
 @pytest.mark.hopper
-def test_hopper_takes_packed_queries_over_pages():
-    (kernel,) = [kernel for kernel in compiled("sm_90", "hopper", "mixed") if kernel["name"] == "hopper_forward"]
-    assert 0 < 2 * kernel["waits"] < kernel["products"], kernel
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        ("mixed", ["forward"]),
+        ("latent-indices", ["latent", "indexed"]),
+        pytest.param("drafts", ["forward"], marks=pytest.mark.slow),
+        pytest.param("invariant-pages", ["forward"], marks=pytest.mark.slow),
+        pytest.param("latent-128", ["latent"], marks=pytest.mark.slow),
+        pytest.param("triangle", ["triangle"], marks=pytest.mark.slow),
+        pytest.param("second-plain", ["dual"], marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_serves_with_kernels_of_its_own(call, names):
+    kernels = [kernel for kernel in compiled("sm_90", "hopper", call) if kernel["name"].startswith("hopper_")]
+    assert [kernel["name"].removeprefix("hopper_") for kernel in kernels] == names
+    assert all(0 < 2 * kernel["waits"] < kernel["products"] for kernel in kernels), kernels
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from torch.func import grad, jvp, vjp
 import attnkit
 from attnkit.backends import dispatch
 from attnkit.compat import flash_attn, sdpa
+from attnkit.ops.attention import operators
 from attnkit.sparse import Pattern
 
 SHAPE = Shape(2, 70, 83, 4, 2)
@@ -240,6 +241,13 @@ def test_the_output_and_its_tangent_take_one_pass(backend, form):
     if k.requires_grad:
         dk, exact = (torch.autograd.grad((x * t).sum(), k)[0] for x, t in (got, want))
         assert_within("dk", dk, exact, 12 * UNIT[q.dtype])
+
+
+def test_the_backward_of_the_backward_runs_no_first_backward(monkeypatch):
+    q = small(1, 3, 1, 2)
+    (dq,) = torch.autograd.grad(attnkit.attention(q, q, q), q, torch.ones_like(q).cumsum(1), create_graph=True)
+    monkeypatch.setattr(operators.backward, "run", None)
+    assert torch.autograd.grad(dq.square().sum(), q)[0].any()
 
 
 def test_rows_with_no_keys():

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from attnkit.backends.common.faults import sequence_verdict
-from attnkit.backends.common.schedule import Schedule
+from attnkit.backends.common.schedule import Schedule, plane_block
 from attnkit.backends.common.sequences import key_origin
 from attnkit.backends.common.softmax import recompute_p
 from attnkit.backends.common.split_kv import Splitting, heads_in_tile
@@ -48,7 +48,6 @@ from attnkit.backends.side_kernels.row_stats import (
     load_stats,
     prepare_rows,
     stats_origin,
-    stats_tile,
 )
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.plan import Plan
@@ -62,7 +61,7 @@ class Given(NamedTuple):
     dout: Strided
     stats: RowStats
     centres: gl.tensor
-    """See `find_centres`."""
+    """See `find_centres`. Here there are only as many heads as k has."""
     dq: Strided
     dk: Strided
     """fp32 zeros, like the next."""
@@ -85,7 +84,8 @@ class Own(NamedTuple):
 
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, stats = INDEXED_BACKWARD, prepare_rows(plan, problem, saved, gradients.delta, 64)
-    centres, indices = find_centres(plan, problem, stats, None), problem.inputs.key_indices
+    by_key_head = replace(problem, inputs=problem.inputs._replace(q=problem.inputs.q.narrow(-3, 0, problem.kv_heads)))
+    centres, indices = find_centres(plan, by_key_head, stats, None), problem.inputs.key_indices
     assert indices
     plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)
     problem = replace(problem, inputs=problem.inputs._replace(key_indices=in_order))
@@ -175,7 +175,9 @@ def _sweep(
         known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
         tiles.excess.store(row_totals(excess, known) + known)
     meet(HAS_DS, 256)
-    tile = stats_tile(given.stats, call.batch, sequence, rows.place.head) + rows.first // 64
+    kv_heads, kv_head = call.batch.heads // call.batch.group, rows.place.head // call.batch.group
+    tile = plane_block(call.batch.query_edges, call.batch.size, call.batch.queries, sequence, kv_heads, kv_head, 64)
+    tile += rows.first // 64
     dq = corrected(dq, tiles.excess.load(ROW), given.centres + tile.to(gl.int64) * call.D, SPANS)
     factor = call.terms.scale * sequence_verdict(call.batch, sequence) * index_verdict(call, rows.place)
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)

@@ -10,7 +10,7 @@ import torch
 
 from attnkit.backends.common.fixed_splits import fixed_splitting
 from attnkit.backends.common.split_kv import Splitting, mean_lengths, packable_heads, splitting_of
-from attnkit.problem import Inputs, Options, Problem, Tangents
+from attnkit.problem import PLAIN, RANGES, Inputs, Options, Problem, Tangents
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.sizes import next_power_of_2
 from attnkit.runtime.view import View
@@ -41,6 +41,8 @@ LATENT = Tiles(64, 32, 8, 3)
 WIDE_INDICES = Tiles(32, 16, 8, 1)
 """For Hopper's dq. The more heads a tile has, the fewer atomics go to dk and dv, and 64 do not fit."""
 TANGENTS = (Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 2), Tiles(16, 16, 4, 1))
+HOPPER_HESSIAN = Tiles(128, 32, 8, 3)
+"""For 16-bit heads of 128 channels with no terms, which just fit."""
 WIDEST_TANGENT = 256
 WARPS_TO_FILL = 8
 """On each SM, to keep memory busy."""
@@ -156,6 +158,9 @@ def tangent_tiles(problem: Problem, along: Tangents[View], second: bool) -> Tile
     if not problem.machine.is_gpu:
         return INTERPRETED
     widest = max(problem.dim, problem.v_dim)
+    if second and problem.machine.arch == 90 and problem.dtype.itemsize == 2 and problem.features <= PLAIN | RANGES:
+        if problem.dim == problem.v_dim == 128:
+            return HOPPER_HESSIAN
     most = 32 if problem.dtype.itemsize == 4 or widest > 128 else 128  # Under 64 rows, fp32 stays clear of wgmma.
     most = min(most, tile_width(problem.group) if problem.inputs.key_indices else problem.options.block_q or most)
     for tiles in TANGENTS:

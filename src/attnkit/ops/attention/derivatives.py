@@ -74,6 +74,8 @@ def _for_backward(saved: Tensors, settings: Settings, incoming: Results) -> tupl
 
 
 def _backward(saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]) -> dict[str, Tensor]:
+    if incoming[0] is None and incoming[1] is None:  # A second derivative comes by here, and hands `out` nothing.
+        return {}
     return gradients(*_for_backward(saved, settings, incoming), wanted)
 
 
@@ -157,9 +159,7 @@ def _backward_of_tangent(
 def _backward_of_dual(
     saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    parts = []
-    if any(x is not None for x in incoming[:2]):
-        parts.append(_backward(_less(saved, TANGENTS), settings, incoming, wanted))
+    parts = [_backward(_less(saved, TANGENTS), settings, incoming, wanted)]
     if any(x is not None for x in incoming[3:]):
         parts.append(_backward_of_tangent(saved, settings, incoming[3:], wanted))
     shares = {name: [part[name] for part in parts if name in part] for name in wanted}
