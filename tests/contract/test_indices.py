@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.caches import Storage
-from support.compare import assert_forward_accurate, assert_near, check
+from support.compare import assert_forward_accurate, assert_near, assert_within, check, random_dout, run
 from support.faults import assert_only_spoiled, faulty
 from support.shapes import Shape
 from torch import tensor, zeros
@@ -44,6 +44,19 @@ def test_latent_heads(gpu_backend, dims, options):
         check(
             q, k, k[..., : dims[1]], sparsity=Pattern.from_indices(indices), sinks=sinks, lse_gradient=True, **options
         )
+
+
+@pytest.mark.gpu
+def test_packed_latent_heads_and_an_explicit_backward(gpu_backend):
+    q, k, _ = (x[0] for x in gpu_backend.qkv(Shape(1, 75, 210, 24, 1), torch.bfloat16, 576))
+    pattern, v = Pattern.from_indices(picks(gpu_backend, 2, 1, 70, 90, keys=150)), k[..., :512]
+    options = {"cu_seqlens_q": gpu_backend.ints([0, 70, 73]), "cu_seqlens_k": gpu_backend.ints([0, 150, 200])}
+    options |= {"sparsity": pattern, "layout": "thd", "max_seqlen_q": 70, "max_seqlen_k": 150}
+    check(q, k, v, **options)
+    want = run(q, k, v, dout := random_dout(q, v), **options)
+    got = attnkit.attention_backward(dout, q, k, v, want["out"], want["lse"], **options)
+    for name in ("dq", "dk", "dv"):
+        assert_within(name, getattr(got, name), want[name], 0.02)
 
 
 def test_with_score_terms_and_a_repeatable_backward(general_backend):

@@ -60,7 +60,7 @@ HAS_P, HAS_DS, DONE = (gl.constexpr(FIRST_TURN.value + at) for at in range(3))
 class Given(NamedTuple):
     dout: Strided
     stats: RowStats
-    centres: gl.tensor
+    centres: gl.tensor | None
     """See `find_centres`. Here there are only as many heads as k has."""
     dq: Strided
     dk: Strided
@@ -171,14 +171,15 @@ def _sweep(
         _add_to_keys(call, rows, given.dv, p_tile, tiles.dout, 1.0, index, 1 - GROUP)
         meet(DONE, 256)
 
-    if GROUP == 1:
-        known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
-        tiles.excess.store(row_totals(excess, known) + known)
-    meet(HAS_DS, 256)
-    kv_heads, kv_head = call.batch.heads // call.batch.group, rows.place.head // call.batch.group
-    tile = plane_block(call.batch.query_edges, call.batch.size, call.batch.queries, sequence, kv_heads, kv_head, 64)
-    tile += rows.first // 64
-    dq = corrected(dq, tiles.excess.load(ROW), given.centres + tile.to(gl.int64) * call.D, SPANS)
+    if given.stats.CENTRED:
+        if GROUP == 1:
+            known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
+            tiles.excess.store(row_totals(excess, known) + known)
+        meet(HAS_DS, 256)
+        kv_heads, kv_head = call.batch.heads // call.batch.group, rows.place.head // call.batch.group
+        tile = plane_block(call.batch.query_edges, call.batch.size, call.batch.queries, sequence, kv_heads, kv_head, 64)
+        centre = given.centres + (tile + rows.first // 64).to(gl.int64) * call.D
+        dq = corrected(dq, tiles.excess.load(ROW), centre, SPANS)
     factor = call.terms.scale * sequence_verdict(call.batch, sequence) * index_verdict(call, rows.place)
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)
 
