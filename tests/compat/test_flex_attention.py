@@ -182,6 +182,14 @@ def test_the_patch_hands_back_what_cannot_be_lowered(compiled, monkeypatch):
     assert _hand_back.handed_back == {("PyTorch", "flex_attention", "a score_mod that attnkit cannot lower"): 1}
 
 
+def test_the_patch_serves_forward_mode():
+    x, tangent = torch.randn(2, 1, 2, 9, 64, device=DEVICE)
+    with patch():
+        got = torch.func.jvp(lambda x: theirs.flex_attention(x, x, x, lambda s, b, h, i, j: s * 2), (x,), (tangent,))
+    want = torch.func.jvp(lambda x: (x @ x.mT / 4).softmax(-1) @ x, (x,), (tangent,))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
 def test_attnkit_run_switches_a_program_over(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "import torch\nfrom torch.nn.attention.flex_attention import flex_attention\n"

@@ -81,7 +81,8 @@ HANDED_BACK = {
     "the device meta": lambda: attend(torch.empty(1, 2, 5, 8, device="meta")).shape,
     "sdpa_kernel(MATH)": under_math,
     "forward mode": forward_mode,
-    "forward mode or torch.func": lambda: torch.func.hessian(lambda x: attend(x).square().sum())(floats(3, 4)),
+    "forward mode ": lambda: torch.func.hessian(lambda x: attend(x).square().sum())(floats(3, 4)),
+    "a torch.func transform": lambda: torch.func.grad(lambda x: attend(x).square().sum())(floats(1, 2, 5, 8)),
     "tensor subclasses": lambda: attend(floats(1, 2, 5, 8).as_subclass(Marked)),
     "symbolic tracing": lambda: torch.fx.symbolic_trace(Layer())(floats(1, 1, 5, 1024)),
     "training with dropout": lambda: F.scaled_dot_product_attention(*leaves(*floats(3, 2, 5, 8)), dropout_p=0.3),
@@ -102,6 +103,16 @@ def test_what_attnkit_cannot_serve_goes_back(reached, reason):
         torch.testing.assert_close(HANDED_BACK[reason](), want)
     assert any(given.startswith(reason.strip()) for given in reasons()), reasons()
     assert not reached or reason == "nested tensors"  # whose parts PyTorch may pass to the function again
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_is_served_where_pytorch_has_none(reached):
+    x, tangent = floats(2, 1, 2, 9, 64)
+    with sdpa_kernel(SDPBackend.MATH):
+        want = torch.func.jvp(attend, (x,), (tangent,))
+    with sdpa.patch():
+        torch.testing.assert_close(torch.func.jvp(attend, (x,), (tangent,)), want, atol=1e-4, rtol=1e-4)
+    assert len(reached) == 1 and not reasons()
 
 
 def test_bad_input_gets_pytorchs_own_error():

@@ -55,7 +55,7 @@ def scaled_dot_product_attention(
     if query.is_nested or key.is_nested:
         return _give_up("nested tensors", tensors, options)
     if attn_mask is not None and _sdpa.is_causal_bias(attn_mask):
-        if not (reason := _obstacle(tensors[:3])):
+        if not (reason := "forward mode" if internals.in_forward_mode() else _obstacle(tensors[:3])):
             return _sdpa.scaled_dot_product_attention(*tensors, **options)
         if query.is_cuda:  # There the mask's override picks a kernel itself, and does not call this function again.
             _hand_back.count("PyTorch", "scaled_dot_product_attention", reason)
@@ -100,8 +100,8 @@ def obstacle(tensors: Tensors) -> str | None:
         return f"{q.dtype} on the {'GPU' if q.is_cuda else 'CPU'}"
     if q.dim() and v.dim() and max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         return f"head sizes over {MAX_HEAD_SIZE}"
-    if internals.is_transformed():
-        return "forward mode or torch.func"
+    if internals.is_transformed() and (torch.compiler.is_compiling() or not internals.in_forward_mode()):
+        return "a torch.func transform"  # In forward mode PyTorch's fused kernels would raise, so attnkit serves.
     return None
 
 
@@ -134,6 +134,8 @@ def _as_pytorch(tensors: Tensors, options: dict[str, Any]) -> Tensor:
 
 def _as_math(tensors: Tensors, options: dict[str, Any]) -> Tensor:
     """A contiguous output that may be written to, and that can be differentiated any number of times."""
+    if internals.in_forward_mode():
+        return _give_up("forward mode, where it may use its math kernel", tensors, options)
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return _sdpa.attend(*tensors, **options, heads_inside=False)
     if options["dropout_p"]:

@@ -96,7 +96,12 @@ def _has_function_mode() -> bool:
 
 def is_transformed() -> bool:
     """By `torch.func`, or by forward-mode AD."""
-    return bool(forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+    return in_forward_mode() or bool(_C._are_functorch_transforms_active())
+
+
+def in_forward_mode() -> bool:
+    """Also within `torch.func.jvp`."""
+    return bool(forward_ad._current_level >= 0)
 
 
 def may_have_tangents(tensors: Iterable[Tensor]) -> bool:
