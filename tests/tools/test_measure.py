@@ -14,13 +14,13 @@ from attnkit.tools.bench.cases import Case
 from attnkit.tools.bench.check import check
 from attnkit.tools.bench.measure import gradients, race_case
 from attnkit.tools.bench.programmable_workloads import Building, Masked, Scored
-from attnkit.tools.bench.serving_workloads import Decode, Fp8
+from attnkit.tools.bench.serving_workloads import Decode, Fp8, LatentDecode, Mixed, PickedKeys
 from attnkit.tools.bench.sparse_workloads import BlockSparse, SparseLinear, TopK, VerticalSlash
 from attnkit.tools.bench.suites import SUITES
 from attnkit.tools.bench.workloads import Attention, Draw, Softmax, Triangle
 
 CPU = torch.device("cpu")
-EXPLAINED = (Attention, Triangle, BlockSparse, Fp8, Masked, Scored)
+EXPLAINED = (Attention, Triangle, BlockSparse, Fp8, Masked, Scored, PickedKeys)
 ON_THE_CPU = ("attnkit", "plain", "ranges", "mask", "eager", "copy", "negate")
 SMALL = Attention(2, 96, 4, 16, causal=True, dtype=torch.float32)
 
@@ -44,6 +44,12 @@ def shrunk(workload):
         "queries": workload.queries and min(workload.queries, 120),
     }
     sizes["value_size"] = workload.value_size and 16
+    if isinstance(workload, LatentDecode | PickedKeys):
+        sizes["heads"] = workload.group
+    if isinstance(workload, PickedKeys):
+        sizes["picks"] = 40
+    if isinstance(workload, Mixed):
+        sizes |= {"batch": 5, "prefills": (30, 70)}
     if isinstance(workload, Decode):
         sizes |= {
             "shortest": workload.shortest and 5,

@@ -8,7 +8,7 @@ from typing import Any
 from attnkit.tools.bench import entrants as e
 from attnkit.tools.bench.cases import APART, Case, Suite
 from attnkit.tools.bench.goals import Ceiling, Rate, Ratio
-from attnkit.tools.bench.serving_workloads import Decode, Fp8, LatentDecode, ManyHeadedDecode, Mixed, TopK
+from attnkit.tools.bench.serving_workloads import Decode, Fp8, LatentDecode, ManyHeadedDecode, Mixed, PickedKeys
 from attnkit.tools.bench.sparse_suites import VIDEO
 from attnkit.tools.bench.workloads import Attention
 
@@ -44,7 +44,7 @@ def _latent_products() -> Iterator[Case]:
     for size in LATENT_CACHES:
         yield Case(ManyHeadedDecode(*size, **_latent(128), page=64), "forward", (e.ATTNKIT, e.PORTABLE))
     for phase, heads in product(APART, (64, 128)):
-        yield Case(TopK(1, 8192, **_latent(heads), queries=4096), phase, (e.ATTNKIT, e.PORTABLE))
+        yield Case(PickedKeys(1, 8192, **_latent(heads), queries=4096), phase, (e.ATTNKIT, e.PORTABLE))
 
 
 def _invariant() -> Iterator[Case]:

@@ -180,7 +180,7 @@ class ManyHeadedDecode(LatentDecode):
 
 
 @dataclass(frozen=True)
-class TopK(Attention):
+class PickedKeys(Attention):
     """Latent heads under `Pattern.from_indices`. Each query has `picks` keys, drawn without repeats."""
 
     picks: int = 2048
