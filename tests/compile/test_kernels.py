@@ -19,6 +19,7 @@ PORTABLE = {
     "sm_120": ("plain", "decode-e4m3"),
     "gfx942": ("plain", "terms", "decode-e4m3"),
 }
+BLACKWELL = ("sm_100", "sm_120")
 
 
 def printed_by(script, *arguments):
@@ -39,7 +40,7 @@ def compiled(card, backend, *calls):
     return kernels
 
 
-@pytest.mark.parametrize("card", [x if x == "sm_120" else pytest.param(x, marks=pytest.mark.slow) for x in PORTABLE])
+@pytest.mark.parametrize("card", [x if x in BLACKWELL else pytest.param(x, marks=pytest.mark.slow) for x in PORTABLE])
 def test_the_portable_kernels_fit(card):
     names = {kernel["name"] for kernel in compiled(card, "triton", *PORTABLE[card])}
     assert names >= {"portable_forward", "portable_dq", "portable_dkdv", "_append", "_merge_splits"}

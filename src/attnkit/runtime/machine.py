@@ -19,6 +19,11 @@ class Machine(NamedTuple):
     def is_gpu(self) -> bool:
         return self.kind in ("cuda", "hip")
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Blackwell's data-centre cards keep a product's accumulator there, and not in registers."""
+        return self.kind == "cuda" and 100 <= int(self.arch) < 120
+
 
 @functools.cache
 def machine_of(device: torch.device) -> Machine:

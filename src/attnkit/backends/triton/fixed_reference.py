@@ -25,9 +25,9 @@ LARGEST_SUM = tl.constexpr(2.0**64)
 
 
 def can_fix_reference(problem: Problem) -> bool:
-    """fp16 has too little range, and at wider heads the products hide the softmax."""
-    is_bf16 = problem.inputs.q.dtype == problem.inputs.k.dtype == torch.bfloat16
-    return is_bf16 and problem.features <= KNOWN and max(problem.dim, problem.v_dim) <= 128
+    """fp16 has too little range, and wider heads hide the softmax. Triton 3.6 cannot compile it for tensor memory."""
+    suits = problem.inputs.q.dtype == problem.inputs.k.dtype == torch.bfloat16 and not problem.machine.has_tensor_memory
+    return suits and problem.features <= KNOWN and max(problem.dim, problem.v_dim) <= 128
 
 
 @triton.jit
