@@ -118,8 +118,10 @@ def _visits(pattern: Any, heads: int, queries: int | None, keys: int) -> Tensor:
 def _listed(count: Tensor, starts: Tensor, width: int, keys: int) -> Tensor:
     """For each key, how many of the first `count` runs of `width` keys hold it."""
     live = torch.arange(starts.shape[-1], device=starts.device) < count[..., None]
-    past_start = torch.arange(keys, device=starts.device) - starts.long()[..., None]
-    return (live[..., None] & (past_start >= 0) & (past_start < width)).sum(dim=-2, dtype=torch.int32)
+    runs, starts = torch.broadcast_tensors(live.int(), starts.long())
+    changes = runs.new_zeros((*runs.shape[:-1], keys + 1)).scatter_add(-1, starts.clamp(0, keys), runs)
+    changes = changes.scatter_add(-1, (starts + width).clamp(0, keys), -runs)
+    return changes[..., :keys].cumsum(dim=-1, dtype=torch.int32)
 
 
 def _entry(x: Tensor | None, b: int, rank: int) -> Tensor | None:
