@@ -32,6 +32,15 @@ def model_and_answers(kind, device):
     return model, prompts, [x[0, -NEW:].tolist() for x in whole]
 
 
+def generated_in_batches(model, prompts, **options):
+    generation = transformers.GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
+    sizes = {"page_size" if continuous.LAYER_UPDATES else "block_size": 16}
+    batching = transformers.ContinuousBatchingConfig(**sizes, num_blocks=64, max_batch_tokens=32, **options)
+    results = model.generate_batch(prompts, generation, continuous_batching_config=batching, progress_bar=False)
+    got = {tuple(x.prompt_ids): x.generated_tokens for x in results.values()}
+    return [got.get(tuple(x)) for x in prompts]
+
+
 @pytest.mark.parametrize("kind", EXTRAS)
 def test_generate_batch(kind, device, monkeypatch):
     model, prompts, want = model_and_answers(kind, device)
@@ -44,17 +53,22 @@ def test_generate_batch(kind, device, monkeypatch):
     for name in ("attention", "attention_with_kvcache"):
         function = getattr(continuous, name)
         monkeypatch.setattr(continuous, name, lambda *x, f=function, **y: served.add(f.__name__) or f(*x, **y))
-    generation = transformers.GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
     # The experts of gpt_oss wait for the device, so no graph can hold them.
     graphs = {"use_cuda_graph": False} if kind == "gpt_oss" else {}
-    sizes = {"page_size" if continuous.LAYER_UPDATES else "block_size": 16}
-    batching = transformers.ContinuousBatchingConfig(**sizes, num_blocks=64, max_batch_tokens=32, **graphs)
-    results = model.generate_batch(prompts, generation, continuous_batching_config=batching, progress_bar=False)
-    got = {tuple(x.prompt_ids): x.generated_tokens for x in results.values()}
-    assert [got.get(tuple(x)) for x in prompts] == want
+    assert generated_in_batches(model, prompts, **graphs) == want
     # transformers has no table of pages for a model with a window.
     assert served == ({"attention", "attention_with_kvcache"} if kind == "llama" else {"attention"})
     assert model.config._attn_implementation == "attnkit"
+
+
+@pytest.mark.gpu
+def test_generate_batch_where_the_gpu_is_slow_to_clear_its_buffers(device, monkeypatch):
+    model, prompts, want = model_and_answers("llama", device)
+    model.set_attn_implementation("attnkit")
+    processor = continuous.continuous_api.ContinuousBatchProcessor
+    reset = processor.reset
+    monkeypatch.setattr(processor, "reset", lambda self: torch.cuda._sleep(10**8) or reset(self))
+    assert generated_in_batches(model, prompts) == want
 
 
 @pytest.mark.skipif(continuous.LAYER_UPDATES, reason="transformers itself makes such a call")

@@ -7,6 +7,7 @@ has looked up the pages for it.
 import functools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
@@ -56,6 +57,23 @@ def admit_continuous_batching() -> None:
     vars(initialization)[ENSURE] = ensure_for_others
     for module in (initialization, caches):
         vars(module).update(is_flash_attention_requested=needs_no_mask)
+    if hasattr(manager, "_create_batch_processor"):
+        manager._create_batch_processor = _waiting_for_buffers(manager._create_batch_processor)
+
+
+def _waiting_for_buffers(create: Any) -> Any:
+    """transformers 5.17 clears its input buffers on one stream and fills them on another, with nothing between. Where
+    the GPU is busy, the clearing comes last and wipes a batch.
+    """
+
+    @functools.wraps(create)
+    def create_and_wait(self: Any) -> Any:
+        processor = create(self)
+        if self.model.config._attn_implementation == NAME and self.model.device.type == "cuda":
+            torch.cuda.synchronize(self.model.device)
+        return processor
+
+    return create_and_wait
 
 
 def attend_updated(
