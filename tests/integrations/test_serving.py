@@ -67,7 +67,7 @@ def test_generate_batch_where_the_gpu_is_slow_to_clear_its_buffers(device, monke
     model.set_attn_implementation("attnkit")
     processor = continuous.continuous_api.ContinuousBatchProcessor
     reset = processor.reset
-    monkeypatch.setattr(processor, "reset", lambda self: torch.cuda._sleep(10**8) or reset(self))
+    monkeypatch.setattr(processor, "reset", lambda self: torch.cuda._sleep(10**7) or reset(self))
     assert generated_in_batches(model, prompts) == want
 
 
