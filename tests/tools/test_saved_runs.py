@@ -125,9 +125,8 @@ def test_what_is_not_json_gets_one_line(text):
     assert run.exit_code == 2 and run.output.count("\n") == 1 and list(folder()) == ["run.json"]
 
 
-@pytest.mark.parametrize("name", ["h100.json", "h100-earlier.json"])
-def test_the_published_runs_open_whole(name):
-    path = Path(__file__).parents[2] / "docs/performance" / name
+def test_the_published_run_opens_whole():
+    path = Path(__file__).parents[2] / "docs/performance/h200.json"
     Report.load(path).save(Path("again.json"))
     before, after = (json.loads(x.read_text())["suites"] for x in (path, Path("again.json")))
     for old, new in zip(before, after, strict=True):
