@@ -9,6 +9,7 @@ from support.compare import assert_same, random_dout, run
 from support.shapes import CROWDED, TINY
 
 import attnkit
+from attnkit.backends import dispatch
 
 NAMED = {backend.name: backend for backend in BACKENDS}
 needs_triton = pytest.mark.skipif("triton" not in NAMED, reason="needs Triton")
@@ -18,6 +19,16 @@ def chosen(*inputs, **options):
     first_line = attnkit.explain(*inputs, **options).splitlines()[0]
     assert first_line.startswith("backend: ")
     return first_line.removeprefix("backend: ")
+
+
+def test_explain_sees_that_v_is_a_view_of_k(monkeypatch):
+    """Hopper takes a head of 576 channels only then."""
+    seen, choose = [], dispatch.choose
+    monkeypatch.setattr(dispatch, "choose", lambda problem: seen.append(problem.options.v_in_k) or choose(problem))
+    q, k, other = (torch.empty(1, 8, heads, 576, dtype=torch.bfloat16) for heads in (16, 1, 1))
+    for v in (k[..., :512], k[..., 64:], other[..., :512]):
+        attnkit.explain(q, k, v)
+    assert seen == [True, False, False]
 
 
 def test_a_forced_back_end_is_the_one_explained(backend):

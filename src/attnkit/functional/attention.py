@@ -152,7 +152,7 @@ def attention_probs(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -
 def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionOptions]) -> str:
     """The back end and tiles that `attention` would use, and why the others decline. Nothing is run."""
     tensors, settings = parse(q, k, v, options)
-    tensors, settings = operators.as_planned(tensors, settings)
+    tensors, settings = operators.as_explained(tensors, settings)
     problem = validate.problem_of(machine_of(q.device), plan_cache.views_of(tensors), settings)
     backend = dispatch.choose(problem)
     lines = [

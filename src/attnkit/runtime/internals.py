@@ -206,3 +206,7 @@ def teach_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
 def version_of(x: Tensor) -> int:
     """It grows with each change in place."""
     return x._version
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(_C._has_storage(a) and _C._has_storage(b) and _C._is_alias_of(a, b))

@@ -51,6 +51,13 @@ def _running_latent(plan: Planner) -> Any:
     return run
 
 
+def as_explained(tensors: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
+    """What the forward's planner would get. It takes no address, so meta and fake tensors will do."""
+    k, v = tensors["k"], tensors["v"]
+    is_latent = _is_latent(k, v) and k.storage_offset() == v.storage_offset() and internals.share_storage(k, v)
+    return as_planned(tensors, settings | {"v_in_k": True} if is_latent else settings)
+
+
 def _is_latent(k: Tensor, v: Tensor) -> bool:
     """For two tensors at one address. A narrow head that is its own value has too little to gain for a new kernel."""
     if k.ndim == 0 or v.shape[:-1] != k.shape[:-1] or v.ndim != k.ndim or not v.numel():
