@@ -84,6 +84,23 @@ class Plan:
         """Calls `function` with a tensor in place of each view, inside named tuples too. It must capture no `Size`."""
         self.add(lambda slots, data: function(*[_real(x, slots) for x in data]), arguments)
 
+    def fill(self, buffers: Sequence[View | None], function: Callable[..., Sequence[Tensor]], *arguments: Any) -> None:
+        """As `call`, where `function` makes a new tensor for each of these views, which cover whole buffers.
+
+        A buffer takes over the memory of one that is laid out alike.
+        """
+
+        def step(slots: list[Any], data: Any) -> None:
+            for view, x in zip(data[0], function(*[_real(x, slots) for x in data[1]]), strict=True):
+                buffer, own = slots[view.slot], view.on(slots)
+                is_alike = x.squeeze().stride() == own.squeeze().stride()
+                if is_alike and x.untyped_storage().nbytes() == buffer.nbytes:
+                    buffer.set_(x.untyped_storage(), 0, buffer.shape, buffer.stride())
+                else:
+                    own.copy_(x)
+
+        self.add(step, (tuple(buffers), arguments))
+
     def run(self, slots: list[Any], data: Sequence[Any]) -> list[Any]:
         """Runs the steps on the inputs in `slots`, and returns the whole tensors that `results` look at."""
         for step, own in zip(self.steps, data):  # noqa: B905

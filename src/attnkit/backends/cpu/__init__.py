@@ -1,13 +1,13 @@
 """Attention in tiled PyTorch, with every option.
 
 parts.py cuts a call into runs of heads, tiling.py lists the tiles that they can see, scores.py computes one tile's
-scores, and loops.py and tangents.py hold the loops. fused.py and band.py hand tiles with no score term to PyTorch's
-fused kernel.
+scores, and loops.py and tangents.py hold the loops. fused.py, band.py and one_tile.py hand tiles with no score term to
+PyTorch's fused kernel.
 """
 
 from collections.abc import Sequence
 
-from attnkit.backends.cpu import cache, fused, loops, scores, tangents, tiling
+from attnkit.backends.cpu import cache, fused, loops, one_tile, scores, tangents, tiling
 from attnkit.problem import Gradients, NewKV, Outputs, Problem, Saved, Tangents
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan import Plan
@@ -42,11 +42,17 @@ def append(plan: Plan, problem: Problem, new: NewKV[View], interleaved: bool) ->
 
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
-    plan.call(loops.forward, problem, problem.inputs, outputs)
+    if one_tile.takes(problem):
+        one_tile.forward(plan, problem, outputs)
+    else:
+        plan.call(loops.forward, problem, problem.inputs, outputs)
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    plan.call(loops.backward, problem, problem.inputs, saved, gradients)
+    if one_tile.takes(problem) and saved.dlse is None and saved.out.dtype == saved.dout.dtype == problem.dtype:
+        one_tile.backward(plan, problem, saved, gradients)
+    else:
+        plan.call(loops.backward, problem, problem.inputs, saved, gradients)
 
 
 def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradients: Sequence[View | None]) -> None:

@@ -16,29 +16,36 @@ def takes(problem: Problem) -> bool:
     return problem.features <= FEATURES and problem.dim == problem.v_dim
 
 
+def can_hide(problem: Problem) -> bool:
+    """Whether its causal mode is right. That scales its -inf."""
+    return problem.scale >= 2**-100
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> tuple[Tensor, Tensor]:
     """(out, lse), shaped (..., H, rows, D) and (..., H, rows, 1). If `causal`, row i sees the keys up to column i."""
-    group = q.shape[-3] // k.shape[-3]
-    is_ready = group == 1 and all(
-        x.ndim == 4 and x.stride(-1) == 1 < x.shape[-1] <= min(x.stride()[:-1]) for x in (q, k, v)
-    )
-    operands = (q, k, v) if is_ready else (_queries(q, group), _keys(k, group), _keys(v, group))
-    out, lse = internals.cpu_attention(*operands, is_causal=causal, scale=scale)
+    out, lse = internals.cpu_attention(*_operands(k, v, q), is_causal=causal, scale=scale)
     return out.reshape(q.shape), lse.reshape(*q.shape[:-1], 1)
 
 
 def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """These keys' share of dq, and these queries' share of dk and dv."""
-    group = q.shape[-3] // k.shape[-3]
-    dout, queries, out, lse = (_queries(x, group) for x in (dout, q, out, lse))
+    dout, queries, out, keys, values = _operands(k, v, dout, q, out)
     dq, dk, dv = internals.cpu_attention_backward(
-        dout, queries, _keys(k, group), _keys(v, group), out, lse[..., 0], 0.0, False, scale=scale
+        dout, queries, keys, values, out, lse.contiguous().view(out.shape[:-1]), 0.0, causal, scale=scale
     )
-    if group > 1:
+    if q.shape[-3] > k.shape[-3]:
         dk, dv = dk.sum(1), dv.sum(1)
     return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
+
+
+def _operands(k: Tensor, v: Tensor, *like_q: Tensor) -> tuple[Tensor, ...]:
+    """`like_q`, k and v, copied only if they must be."""
+    group, given = like_q[0].shape[-3] // k.shape[-3], (*like_q, k, v)
+    if group == 1 and all(x.ndim == 4 and x.stride(-1) == 1 < x.shape[-1] <= min(x.stride()[:-1]) for x in given):
+        return given
+    return *(_queries(x, group) for x in like_q), _keys(k, group), _keys(v, group)
 
 
 def _queries(x: Tensor, group: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnkit.backends.cpu import band, fused
 from attnkit.backends.cpu.scores import Scorer, Scores, by_group, times
-from attnkit.backends.cpu.tiling import Band, Block, Tile, Triangle, forward_walk, walk
+from attnkit.backends.cpu.tiling import Band, Block, Tile, Triangle, walk
 from attnkit.problem import Gradients, Inputs, Outputs, Problem, Saved
 
 LARGEST = {torch.float32: 2.0**20, torch.float64: 2.0**49}
@@ -24,7 +24,7 @@ def forward(problem: Problem, inputs: Inputs[Tensor], outputs: Outputs[Tensor]) 
             outputs.lse_rest[..., spare, :] = 0
     fuse = fused.takes(problem)
     with torch.autocast("cpu", enabled=False):
-        for part, blocks in forward_walk(problem, inputs, fuse):
+        for part, blocks in walk(problem, inputs, fuse):
             if not part.extent.queries:
                 continue
             scorer = Scorer(problem, inputs, part)
@@ -174,7 +174,8 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
     for tile in block.tiles:
         k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
         if fuse and tile.hidden is None:
-            tile_dq, tile_dk, tile_dv = fused.backward(saved.dout, q, k, v, saved.out, saved.lse, scale)
+            causal = isinstance(tile, Triangle)
+            tile_dq, tile_dk, tile_dv = fused.backward(saved.dout, q, k, v, saved.out, saved.lse, scale, causal)
         elif isinstance(tile, Band):
             assert tile.hidden is not None
             tile_dq, tile_dk, tile_dv = band.backward(saved.dout, q, k, v, saved.out, saved.lse, tile.hidden, scale)

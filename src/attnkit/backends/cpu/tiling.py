@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnkit.backends.cpu.fused import can_hide
 from attnkit.backends.cpu.mods import kept_by_rule
 from attnkit.backends.cpu.parts import Extent, Part, parts, spans
 from attnkit.backends.cpu.patterns import kept_by_bits, kept_by_ranges, times_indexed, times_listed
@@ -44,23 +45,28 @@ class Triangle(Tile):
     """For the fused kernel's causal mode: row i of the tile sees its columns up to i. `hidden` is None."""
 
 
-def forward_walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
-    """As `walk`, but a causal part is at most one clear tile and one `Triangle`."""
-    left, right = problem.options.left, problem.options.right
-    # The kernel scales its -inf, so the scale must be positive.
-    if (
-        not wide
-        or right is None
-        or left is not None
-        or inputs.mask is not None
-        or problem.sparse
-        or problem.scale < 2**-100
-    ):
-        return walk(problem, inputs, wide)
-    return ((part, _causal_blocks(part.extent, right)) for part in parts(problem, inputs, sys.maxsize))
+def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
+    """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
+    options = problem.options
+    is_open = wide and inputs.mask is None and options.left is None
+    if problem.sparse:  # Where heads differ in what they keep, few are taken together.
+        is_shared = inputs.block_map is not None and inputs.block_map.shape[-3] == 1
+        height = options.block_q if inputs.key_indices is None else TILE_QUERIES // 4
+        heads = min(problem.heads, TILE_SCORES // (height * TILE_KEYS)) if is_shared else 1
+    elif is_open and options.right is None:
+        height = heads = sys.maxsize
+    elif is_open and options.right is not None and can_hide(problem):
+        return ((part, _causal_blocks(part.extent, options.right)) for part in parts(problem, inputs, sys.maxsize))
+    else:
+        # A block visits the window's width plus its own height in keys, so a narrow window wants low blocks.
+        narrow = options.left is not None and options.right is not None and options.left + options.right <= TILE_KEYS
+        height = min(TILE_QUERIES // 4 if narrow else TILE_QUERIES, problem.queries)
+        heads = TILE_SCORES // (height * min(TILE_KEYS, problem.keys))
+    return ((part, _blocks(problem, inputs, part, height, wide)) for part in parts(problem, inputs, heads))
 
 
 def _causal_blocks(extent: Extent, right: int) -> Iterator[Block]:
+    """At most one clear tile and one `Triangle`."""
     high, start, end = extent.offset + right, extent.key_start, extent.key_end
     first = min(max(start - high, 0), extent.queries) if start < end else extent.queries
     if first:
@@ -71,24 +77,6 @@ def _causal_blocks(extent: Extent, right: int) -> Iterator[Block]:
         clear = Tile(rows, slice(start, corner), None)
         triangle = Triangle(rows, slice(corner, min(extent.queries + high, end)), None)
         yield Block(rows, [tile for tile in (clear, triangle) if tile.columns.start < tile.columns.stop])
-
-
-def walk(problem: Problem, inputs: Inputs[Tensor], wide: bool) -> Iterator[tuple[Part, Iterator[Block]]]:
-    """`wide` lets a tile that hides nothing have any size, for a kernel that does not hold its scores."""
-    options = problem.options
-    if problem.sparse:  # Where heads differ in what they keep, few are taken together.
-        is_shared = inputs.block_map is not None and inputs.block_map.shape[-3] == 1
-        height = options.block_q if inputs.key_indices is None else TILE_QUERIES // 4
-        heads = min(problem.heads, TILE_SCORES // (height * TILE_KEYS)) if is_shared else 1
-    elif wide and inputs.mask is None and options.left is None and options.right is None:
-        height = heads = sys.maxsize
-    else:
-        # A block visits the window's width plus its own height in keys, so a narrow window wants low blocks.
-        narrow = options.left is not None and options.right is not None and options.left + options.right <= TILE_KEYS
-        height = min(TILE_QUERIES // 4 if narrow else TILE_QUERIES, problem.queries)
-        heads = TILE_SCORES // (height * min(TILE_KEYS, problem.keys))
-    for part in parts(problem, inputs, heads):
-        yield part, _blocks(problem, inputs, part, height, wide)
 
 
 def _blocks(problem: Problem, inputs: Inputs[Tensor], part: Part, height: int, wide: bool) -> Iterator[Block]:
