@@ -113,7 +113,7 @@ def test_an_fp32_output_beside_fp16_inputs(backend):
         assert_near(name, x, want[name], 2 * UNIT[float16] * want[name].abs().max().item())
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("extra", ["plain", "deterministic", "sinks and dlse", "huge hidden keys"])
 def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
     """Without the correction, dq is about 50% off in bf16 and 7% in fp16."""
@@ -121,6 +121,8 @@ def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
         pytest.skip("only Hopper has other kernels for wide heads")
     q, k, v, dout = backend.randn(4, 1, 150, 2, dim, dtype=torch.bfloat16)
     k, v = (x + 8 * backend.randn(dim).sign().to(x.dtype) for x in (k, v))
+    if dim == 192:  # DeepSeek's heads have tiles of their own.
+        v, dout = v[..., :128], dout[..., :128]
     options, dlse = {"causal": True}, None
     if extra == "sinks and dlse":
         options["sinks"], dlse = (

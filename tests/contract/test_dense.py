@@ -60,6 +60,13 @@ def test_values_of_another_head_size(backend, dtype, dim, value_dim):
         check(*backend.qkv(shape, dtype, dim, value_dim), causal=True)
 
 
+@pytest.mark.parametrize("dim", [24, 40, 64])
+def test_many_queries_over_few_keys(gpu_backend, dim):
+    """Cross-attention has tiles of its own, of which each program takes several."""
+    for shape in (Shape(6, 2100, 77, 8, 8), Shape(200, 128, 128, 6, 2)):
+        check(*gpu_backend.qkv(shape, bfloat16, dim))
+
+
 def test_heads_before_sequence(backend):
     for shape in backend.affordable(FEW_SHAPES):
         q, k, v = (x.transpose(1, 2).contiguous() for x in backend.qkv(shape))

@@ -82,7 +82,9 @@ def key_centre(
         dv = load_rows(
             centring.dv, key_origin(centring.dv, sequence, kv_head), keys, tl.arange(0, PROBE)[None, :], live
         )
-        live = tl.max((dv != 0).to(tl.int32), 1, keep_dims=True) != 0
+        # As the bits of one word. Otherwise k would be spread over the threads like the probe, and fill the registers.
+        word = tl.sum(tl.max((dv != 0).to(tl.int32), 1) << tl.arange(0, SAMPLE), 0)
+        live = word >> tl.arange(0, SAMPLE)[:, None] & 1 != 0
     k, count = tl.where(live & (tl.abs(k) < float("inf")), k, 0.0), tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
     mean = tl.sum(k, 0, keep_dims=True) / count
     return tl.where(mean * mean > SHARED * tl.sum(k * k, 0, keep_dims=True) / count, mean, 0.0)

@@ -47,6 +47,8 @@ class Pieces(NamedTuple):
     COUNT: gl.constexpr
     """Side by side in a tile."""
     WIDTH: gl.constexpr
+    CARRIER: gl.constexpr
+    """The one with which the rows' excess goes out. Its warpgroup has no more pieces than the other."""
 
 
 def open_sums(plan: Plan, problem: Problem, width: int, piece: int) -> tuple[View, Pieces]:
@@ -54,7 +56,8 @@ def open_sums(plan: Plan, problem: Problem, width: int, piece: int) -> tuple[Vie
     tiles, count = plane_count(problem, problem.heads) * plane_tiles(problem, problem.queries, 64), width // piece
     ordered = problem.options.deterministic
     counters = plan.empty((tiles, count), torch.int32)
-    return plan.empty((tiles, 64 * width), torch.float32), Pieces(counters, *map(gl.constexpr, (ordered, count, piece)))
+    pieces = Pieces(counters, *map(gl.constexpr, (ordered, count, piece, count // 2)))
+    return plan.empty((tiles, 64 * width), torch.float32), pieces
 
 
 def sums_map(sums: View, pieces: Pieces) -> Descriptor:
@@ -136,13 +139,16 @@ def _finish_dq(
         return
     scale *= sequence_verdict(batch, sequence)
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
+    rows, origin = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None], query_origin(dq, sequence, work.head)
+    offset = stats.CENTRED and has_offset(stats, batch, sequence, work.head)
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
         flat = tl.load(at, mask=tl.load(pieces.counters + first + index % 2) != 0, other=0.0)
-        rows = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None]
         columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
         piece = _in_matrix_order(flat, pieces.WIDTH)
-        if stats.CENTRED and has_offset(stats, batch, sequence, work.head):
+        if stats.CENTRED and offset:  # With one store for both arms, the piece would change threads in fp32.
             excess = tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
-            piece -= excess * key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
-        store_rows(dq, query_origin(dq, sequence, work.head), rows, columns, rows < sequence.queries, piece * scale)
+            centre = key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
+            store_rows(dq, origin, rows, columns, rows < sequence.queries, (piece - excess * centre) * scale)
+        else:
+            store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)

@@ -85,7 +85,7 @@ class Own(NamedTuple):
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, stats = INDEXED_BACKWARD, prepare_rows(plan, problem, saved, gradients.delta, 64)
     by_key_head = replace(problem, inputs=problem.inputs._replace(q=problem.inputs.q.narrow(-3, 0, problem.kv_heads)))
-    centres, indices = find_centres(plan, by_key_head, stats, None), problem.inputs.key_indices
+    centres, indices = find_centres(plan, by_key_head, stats._replace(offsets=None), None), problem.inputs.key_indices
     assert indices
     plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)
     problem = replace(problem, inputs=problem.inputs._replace(key_indices=in_order))

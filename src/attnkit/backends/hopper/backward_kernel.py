@@ -126,6 +126,7 @@ def _plan_pass(
             QUERIES=gl.constexpr(tiles.queries),
             HELD=gl.constexpr(tiles.held),
             STAGES=gl.constexpr(tiles.stages),
+            KEY_STAGES=gl.constexpr(tiles.key_stages),
             BANDS=gl.constexpr(tiles.bands),
             OUTBOX=gl.constexpr(tiles.outbox),
             LOOPS=gl.constexpr(2 if stats.CENTRED.value and is_lean(problem) else 1),
@@ -179,11 +180,11 @@ def hopper_backward(
     counter: TileCounter,
     PDL: gl.constexpr,
 ) -> None:
-    SETS: gl.constexpr = call.KEYS // 64
-    FIRST_PIECES: gl.constexpr = 1 if call.OUTBOX == 0 else call.OUTBOX // 2 if call.pieces.COUNT > 1 else call.OUTBOX
+    SETS: gl.constexpr = call.KEY_STAGES * call.KEYS // 64
+    CARRIERS: gl.constexpr = 1 if call.OUTBOX == 0 else call.OUTBOX // 2 if call.pieces.COUNT > 1 else call.OUTBOX
     shared = BackwardShared(
         open_queue(4 if call.OUTBOX > 0 else 2),
-        open_channel(allocate_tiles(k_map, SETS * call.BANDS), 1, 2),
+        open_channel(allocate_tiles(k_map, SETS * call.BANDS), call.KEY_STAGES, 2),
         allocate_tiles(v_map, SETS),
         open_inbox(allocate_tiles(q_map, call.STAGES * call.BANDS), call.STAGES, 2, FIRST_NAME),
         allocate_tiles(dout_map, call.STAGES),
@@ -193,7 +194,7 @@ def hopper_backward(
         _allocate_swap(call, q_map.dtype),
         _open_outbox(call, k_map),
         _allocate_ones(q_map.dtype),
-        gl.allocate_shared_memory(gl.float32, [FIRST_PIECES, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [CARRIERS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         open_term(bias_map, 2),
         open_term(mask_map, 2),
     )

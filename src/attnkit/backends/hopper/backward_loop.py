@@ -82,20 +82,21 @@ def differentiate(call: BackwardCall, shared: BackwardShared, GROUP: gl.constexp
         start, stop, _ = own_keys(call, sequence, work, GROUP)
         dk, dv = zeros(call.owned[GROUP][0]), zeros(call.owned[GROUP][1])
         receive(shared.keys, work_count)
-        k_held, v_held = (), ()
+        k_held, v_held, first = (), (), stage_of(shared.keys, work_count) * 2
         if call.HELD > 0 and (call.KEYS == 128 or GROUP == 0):
-            k_held = held(shared.keys.slots.index(GROUP), call.k_spans, min(call.HELD, len(call.k_spans)), call.QUERIES)
+            k = shared.keys.slots.index(first + GROUP)
+            k_held = held(k, call.k_spans, min(call.HELD, len(call.k_spans)), call.QUERIES)
         if call.HELD > 0 and (call.KEYS == 128 or GROUP == 1):
-            v = shared.v.index(GROUP if call.KEYS == 128 else 0)
+            v = shared.v.index(first + GROUP if call.KEYS == 128 else 0)
             v_held = held(v, call.v_spans, min(call.HELD, len(call.v_spans)), call.QUERIES)
         for head in range(work.head * call.heads, (work.head + 1) * call.heads):
             walk = walk_of(call, sequence, work, head)
-            keys, holed = open_keys(call, sequence, head, start, stop), has_holes(call, sequence, work, head)
+            keys, holed = open_keys(call, sequence, head, start, stop, first), has_holes(call, sequence, work, head)
             for COPY in gl.static_range(call.LOOPS):
                 steps, own = walk.last - walk.first, keys
                 if call.LOOPS == 2:
                     steps = gl.where(keys.has_offset == COPY, steps, 0)
-                    own = Keys(keys.head, start, stop, keys.mask, gl.to_tensor(COPY == 1))
+                    own = Keys(keys.head, start, stop, keys.mask, gl.to_tensor(COPY == 1), first)
                 for index in range(steps):
                     tile, flags = query_tile(call, sequence, work, head, walk.last - 1 - index)
                     step = Step(tile, flags, at_edge(walk, walk.last - 1 - index) | holed)
@@ -140,7 +141,8 @@ def _step(
     shift = None
     if call.BANDS == 1 and call.partial.rows is None:  # Early if registers allow, as shared memory will be busy.
         shift = row_stat(call, shared, count, SHIFT)
-    k, v = resident(shared.keys.slots, GROUP, count, call.BANDS), resident(shared.v, GROUP, count)
+    k = resident(shared.keys.slots, keys.slot + GROUP, count, call.BANDS)
+    v = resident(shared.v, keys.slot + GROUP, count)
     next_products = start_scores(k, q, call.k_spans, k_held)
     if call.BANDS == 1:
         next_dp = start_scores(v, dout, call.v_spans, v_held)
@@ -166,9 +168,9 @@ def _step(
         if call.BANDS == 1:
             next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         meet(FIRST_TURN + (count & 1), 256)
-        next_dq = _start_dq(call, shared, count, GROUP)
+        next_dq = _start_dq(call, shared, keys, count, GROUP)
         next_dk = start_sums(ds_operand, q, call.owned[GROUP][0], dk)
-        sent = _send_dq(call, shared, keys, count, sent, next_dq, GROUP == 0, len(next_dk))
+        sent = _send_dq(call, shared, keys, count, sent, next_dq, GROUP, len(next_dk))
     else:
         next_dv = start_sums(p_operand, dout, call.owned[GROUP][1], dv)
         _share(call, shared, ds, count, GROUP)
@@ -178,7 +180,7 @@ def _step(
     dk = finished(next_dk)
     release(shared.queries, count)
     if call.pieces.COUNT == 3 and GROUP == 0:
-        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, 2), False, 0)
+        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, keys, count, 2), 2, 0)
     return dk, dv, sent
 
 
@@ -201,12 +203,12 @@ def _share(call: BackwardCall, shared: BackwardShared, ds: gl.tensor, count: gl.
 
 
 @gluon.jit
-def _start_dq(call: BackwardCall, shared: BackwardShared, count: gl.tensor, piece: gl.base_value) -> Any:
+def _start_dq(call: BackwardCall, shared: BackwardShared, keys: Keys, count: gl.tensor, piece: gl.base_value) -> Any:
     """Issues ds^T k for one piece's columns, over both consumers' keys."""
     WIDTH: gl.constexpr = call.pieces.WIDTH
     dq = gl.zeros([64, WIDTH], gl.float32, result_layout(WIDTH))
     for group in gl.static_range(2):
-        ds, k = shared.swap.index((count & 1) * 2 + group), resident(shared.keys.slots, group, count)
+        ds, k = shared.swap.index((count & 1) * 2 + group), resident(shared.keys.slots, keys.slot + group, count)
         if call.BANDS > 1:
             k = resident(shared.keys.slots, group * call.BANDS + piece, count)
         elif call.pieces.COUNT > 1:
@@ -223,7 +225,7 @@ def _whole_dq(
     if call.pieces.COUNT == 2 or count & 1 == GROUP:
         meet(FIRST_TURN + (count & 1), 256)
         FIRST: gl.constexpr = GROUP if call.pieces.COUNT == 2 else 0
-        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, count, FIRST), FIRST == 0, 0)
+        sent = _send_dq(call, shared, keys, count, sent, _start_dq(call, shared, keys, count, FIRST), FIRST, 0)
     return sent
 
 
@@ -235,12 +237,12 @@ def _send_dq(
     count: gl.tensor,
     sent: gl.tensor,
     next_dq: gl.base_value,
-    IS_FIRST: gl.constexpr,
+    PIECE: gl.constexpr,
     NEWER: gl.constexpr,
 ) -> gl.tensor:
-    """With the first piece go the sums of the rows of ds, where `centring.py` needs them."""
+    """With one piece go the sums of the rows of ds, where `centring.py` needs them."""
     reserve(shared.outbox, sent)
-    if call.stats.CENTRED and IS_FIRST and keys.has_offset:
+    if call.stats.CENTRED and PIECE == call.pieces.CARRIER and keys.has_offset:
         runs = reinterpret(shared.swap, shared.swap.dtype, [16, 16, 64], shared.swap.layout)  # Of 16 keys each.
         sums = gl.zeros([64, 8], gl.float32, result_layout(8))
         for run in gl.static_range(8):

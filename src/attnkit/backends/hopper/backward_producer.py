@@ -50,6 +50,7 @@ class BackwardCall(NamedTuple):
     HELD: gl.constexpr
     """The spans of k, and of v, that are kept in registers."""
     STAGES: gl.constexpr
+    KEY_STAGES: gl.constexpr
     BANDS: gl.constexpr
     """Of q and k."""
     OUTBOX: gl.constexpr
@@ -65,7 +66,7 @@ class BackwardCall(NamedTuple):
 class BackwardShared(NamedTuple):
     queue: Channel
     keys: Channel
-    """One message: k for each 64 keys. `v` travels with it."""
+    """A message is k for each 64 keys of a tile. `v` travels with it."""
     v: gl.shared_memory_descriptor
     queries: Channel
     """q, under whose barriers `dout` and `stats` travel too."""
@@ -79,7 +80,7 @@ class BackwardShared(NamedTuple):
     ones: gl.shared_memory_descriptor
     """(8, 16). A product with it sums each row of ds, for `centring.py`."""
     excess: gl.shared_memory_descriptor
-    """Those sums, 64 for each slot of the outbox that the first piece of a tile of dq may take."""
+    """Those sums, 64 for each slot of the outbox that the piece of dq which carries them may take."""
     bias: Channel
     mask: Channel
 
@@ -157,8 +158,9 @@ def produce(
             for group in gl.static_range(SETS):
                 start, stop, _ = own_keys(call, sequence, work, group)
                 keys = key_rows(sequence, work.head * call.heads // call.batch.group, start, stop)
-                load_tile(maps.k, keys, barrier, bands(shared.keys.slots, group, call.BANDS))
-                load(maps.v, keys, 0, barrier, shared.v.index(group))
+                own = stage_of(shared.keys, work_count) * SETS + group
+                load_tile(maps.k, keys, barrier, bands(shared.keys.slots, own, call.BANDS))
+                load(maps.v, keys, 0, barrier, shared.v.index(own))
             for head in range(work.head * call.heads, (work.head + 1) * call.heads):
                 walk, first_tile = (
                     walk_of(call, sequence, work, head),
@@ -256,7 +258,7 @@ def _write_pieces(
             tma_store(sums_map, [piece + at, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
         else:
             tma_add(sums_map, [piece + at, 0, 0], outgoing_piece(shared.outbox, sent, call.pieces.WIDTH))
-        if call.stats.CENTRED and FIRST + at == 0 and offset:
+        if call.stats.CENTRED and FIRST + at == call.pieces.CARRIER and offset:
             LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
             rows = call.stats.excess + tile.to(gl.int64) * 64 + gl.arange(0, 64, LANES)
             gl.atomic_add(rows, outgoing_excess(shared, sent).load(LANES), sem="relaxed")

@@ -20,7 +20,7 @@ from attnkit.backends.hopper.backward_producer import BackwardCall, BackwardShar
 from attnkit.backends.hopper.channels import stage_of
 from attnkit.backends.hopper.staged_terms import take_term
 from attnkit.backends.hopper.versions import reinterpret
-from attnkit.backends.hopper.wgmma import result_layout
+from attnkit.backends.hopper.wgmma import keep_branch, result_layout
 from attnkit.backends.side_kernels.row_stats import REST, SHIFT, has_offset
 
 
@@ -33,6 +33,8 @@ class Keys(NamedTuple):
     mask: gl.tensor
     """These keys' entries of a mask that is the same for all queries."""
     has_offset: gl.tensor
+    slot: gl.tensor
+    """That of the tile's first 64 keys in shared memory."""
 
 
 class Step(NamedTuple):
@@ -43,12 +45,14 @@ class Step(NamedTuple):
 
 
 @gluon.jit
-def open_keys(call: BackwardCall, sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.tensor) -> Keys:
+def open_keys(
+    call: BackwardCall, sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.tensor, slot: gl.tensor
+) -> Keys:
     own, mask = open_head(call.terms, sequence, head), 1
     if call.terms.mask is not None and not call.terms.mask.BY_ROW:
         mask = load_term(call.terms.mask, call.batch, own, _positions(call, start, start * 0), True)
     offset = call.stats.CENTRED and has_offset(call.stats, call.batch, sequence, head)
-    return Keys(own, start, stop, mask, offset)
+    return Keys(own, start, stop, mask, offset, slot)
 
 
 @gluon.jit
@@ -93,8 +97,7 @@ def probabilities(
         else:
             s = only_kept(s, call.partial, sequence, index, positions, query, keys.start, not call.batch.LATE_START)
     if step.edge:
-        # A side effect keeps this a branch. Otherwise the compiler may do its work in every step, and discard that.
-        gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+        keep_branch()
         if call.alive is not None:
             s = masked(s, call.terms, mask)
         s = only_visible(s, call.batch, sequence, positions, keys.stop)

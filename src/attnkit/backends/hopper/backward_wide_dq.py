@@ -36,6 +36,7 @@ from attnkit.backends.hopper.wgmma import (
     finished,
     held,
     in_pairs,
+    keep_branch,
     resident,
     result_layout,
     row_shares,
@@ -49,7 +50,14 @@ from attnkit.backends.hopper.wgmma import (
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_origin, load_stats, stats_origin, stats_tile
+from attnkit.backends.side_kernels.row_stats import (
+    RowStats,
+    excess_origin,
+    has_offset,
+    load_stats,
+    stats_origin,
+    stats_tile,
+)
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -78,7 +86,7 @@ def plan_dq(
 
 
 def find_centres(plan: Plan, problem: Problem, stats: RowStats, dv: View | None) -> View | None:
-    """(tiles of 64 queries, D), where `centring.py` calls for them."""
+    """(tiles of 64 queries, D), where `centring.py` calls for them. Without `stats.offsets`, for every head."""
     width = tile_width(problem.dim)
     if (centring := centring_of(problem, dv, width)) is None:
         return None
@@ -102,7 +110,7 @@ def _find_centres(
     wait_for_previous(PDL)
     work, columns = query_work(schedule, batch, tl.program_id(0), 64), tl.arange(0, D)[None, :]
     sequence = open_sequence(batch, work.sequence)
-    if work.tile * 64 < sequence.queries:
+    if (work.tile * 64 < sequence.queries) & (stats.offsets is None or has_offset(stats, batch, sequence, work.head)):
         at = centres + (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * D + columns
         tl.store(at, key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns))
 
@@ -175,6 +183,7 @@ def _sweep(
     shift, delta, rest = load_stats(own.stats, own_stats)
     q_held = held(shared.q.slots.index(GROUP), call.k_spans, call.HELD, call.KEYS)
     excess = row_shares(gl.zeros([64, call.KEYS], gl.float32, result_layout(call.KEYS)))
+    offset = own.stats.CENTRED and has_offset(own.stats, call.batch, sequence, rows.head.index)
     for index in range(rows.steps):
         count = first + index
         k = slot(shared.k, count)
@@ -192,15 +201,16 @@ def _sweep(
         ds = score_gradient(p, dp, delta, call.terms, keep)
         ds = in_pairs(modify_backward(ds, call.terms, chain), k.dtype)
         next_dq = start_sums(ds, k, own.spans, dq)
-        if own.stats.CENTRED:
+        if own.stats.CENTRED and offset:
+            keep_branch()
             excess += row_shares(ds.to(gl.float32))
         dq = finished(next_dq)
         release(shared.k, count)
-    if own.stats.CENTRED:
+    if own.stats.CENTRED and offset:
         known = gl.load(excess_origin(own.stats, call.batch, sequence, rows.head.index) + queries)
-        excess = row_totals(excess, gl.sum(shift, 1)) + gl.sum(known, 1)
+        total = row_totals(excess, gl.sum(shift, 1)) + gl.sum(known, 1)
         tile = stats_tile(own.stats, call.batch, sequence, rows.head.index) + rows.first // 64
-        dq = corrected(dq, excess, own.centres + tile.to(gl.int64) * call.D, own.spans)
+        dq = corrected(dq, total, own.centres + tile.to(gl.int64) * call.D, own.spans)
     return dq
 
 

@@ -22,7 +22,7 @@ class ForwardTiles(NamedTuple):
     term_room: int = 8
     """Bytes of shared memory for each score of a mask or bias."""
     programs: int = 1
-    """On each SM. More than one only with a single warpgroup."""
+    """On each SM."""
     held: int = 0
     """The spans of q that are kept in registers."""
     bands: int = 1
@@ -63,6 +63,8 @@ class BackwardTiles(NamedTuple):
     """The spans of k, and of v, that are kept in registers."""
     bands: int = 1
     """More than 1 stores q and k as that many bands."""
+    key_stages: int = 1
+    """With 2, the next tile's k and v are loaded during this one."""
 
 
 FORWARD = {
@@ -81,8 +83,8 @@ LATENT = ForwardTiles(
 INDEXED_BACKWARD = LATENT._replace(stages=1, producer=40)
 TRIANGLE = ForwardTiles(2, 64, 3, fixed=True, ping_pong=False, pair_rows=4)
 BACKWARD = {
-    32: BackwardTiles(128, 3, 32, 4, held=1),
-    64: BackwardTiles(128, 3, 64, 4, held=1),
+    32: BackwardTiles(128, 3, 32, 4, held=1, key_stages=2),
+    64: BackwardTiles(128, 3, 64, 4, held=1, key_stages=2),
     128: BackwardTiles(128, 2, 128, 2),
     256: BackwardTiles(64, 2, held=1),
     512: BackwardTiles(64, 2, queries=16, held=2),
@@ -126,6 +128,8 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
         tiles = tiles._replace(groups=2, producer=40)
     elif heavy or problem.sparse:
         tiles = tiles._replace(groups=2)
+    elif width <= 64 and problem.features <= PLAIN and not takes_fp8(problem) and problem.keys <= 128:
+        return _tiles_for_few_keys(problem, tiles)
     elif tiles.groups == 3 and _wastes_large_tiles(problem):
         # Less padding. FP8's loop has too many registers for three programs.
         tiles = tiles._replace(groups=2) if takes_fp8(problem) else tiles._replace(groups=1, keys=64, programs=3)
@@ -140,13 +144,23 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return tiles._replace(held=0 if heavy else tiles.held, fixed=_can_fix_reference(problem))
 
 
+def _tiles_for_few_keys(problem: Problem, tiles: ForwardTiles) -> ForwardTiles:
+    """A fixed reference would save nothing. Rows that end inside a sector load slowly, so more queries share them."""
+    if problem.dim % 16:
+        return tiles._replace(groups=2, keys=64, programs=2)
+    return tiles._replace(groups=1, programs=2, held=1)
+
+
 def _serving_tiles(problem: Problem, tiles: ForwardTiles) -> ForwardTiles:
     """Under `batch_invariant` a tile's keys set the order of each sum, so only the head size may choose them."""
     packs, gathered = packs_heads(problem), gathers(problem)
     producer = 40 if not gathered else 56 if is_copyable(problem) else 72
     out_columns = 0 if packs or problem.options.batch_invariant else tiles.out_columns
+    # Decoding rows wait for memory. They have the room that an output on its way out would take.
+    is_deep = packs and not gathered and not problem.options.batch_invariant and width_of(problem) <= 128
     return tiles._replace(
         groups=2,
+        stages=3 if is_deep else tiles.stages,
         term_room=0,
         out_columns=out_columns,
         fixed=_can_fix_reference(problem),
@@ -208,7 +222,7 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
 
 def is_lean(problem: Problem) -> bool:
     """Whether the backward's loop is so tight that a branch in it shows."""
-    return width_of(problem) <= 128 and problem.features <= PLAIN | RANGES | {"score_shift"}
+    return backward_tiles(problem).keys == 128 and problem.features <= PLAIN | RANGES | {"score_shift"}
 
 
 def dq_tiles(problem: Problem) -> ForwardTiles:

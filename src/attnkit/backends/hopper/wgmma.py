@@ -78,9 +78,9 @@ def held(tile: gl.base_value, spans: gl.tuple, COUNT: gl.constexpr, WIDTH: gl.co
 
 
 @gluon.jit
-def resident(tiles: gl.shared_memory_descriptor, AT: gl.constexpr, count: gl.tensor, BANDS: gl.constexpr = 1) -> Any:
+def resident(tiles: gl.shared_memory_descriptor, at: gl.tensor, count: gl.tensor, BANDS: gl.constexpr = 1) -> Any:
     """A tile that every step reads. The added zero keeps its descriptors from being hoisted, and then spilled."""
-    return bands(tiles, AT + (count >> 31), BANDS)
+    return bands(tiles, at + (count >> 31), BANDS)
 
 
 @gluon.jit
@@ -238,3 +238,9 @@ def rescaled(sums: gl.tuple, factors: gl.tensor) -> tuple:
 @gluon.jit
 def _rescaled(x: gl.tensor, factors: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(_rescale_code(COUNT), _rescale_operands(COUNT), [x, factors], x.dtype, True, COUNT)
+
+
+@gluon.jit
+def keep_branch() -> None:
+    """A side effect. Without one, the compiler may do a branch's work in every step, and then discard it."""
+    gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)

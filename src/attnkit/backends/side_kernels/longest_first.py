@@ -22,16 +22,17 @@ def longest_first(
     """`lists` are a `TileList`'s rows, or counts, for each `owner` positions. Work comes in `tile` positions."""
     if lists is None or problem.packed or schedule.total <= problem.machine.processors:
         return schedule
-    lengths = by_row(lists.narrow(-1, lists.shape[-1] // 2, 1), problem.batch_shape)
+    # A view of just that column would be aligned at some lengths, and the kernel compiled again for those.
+    lengths, column = by_row(lists, problem.batch_shape), lists.shape[-1] // 2 * lists.strides[-1]
     order = plan.empty((schedule.total,), torch.int32)
-    arguments = (schedule, lengths, order, problem.heads // schedule.heads, tile, owner, int(by_key))
+    arguments = (schedule, lengths, column, order, problem.heads // schedule.heads, tile, owner, int(by_key))
     launch(plan, _order, 1, *arguments, num_warps=32 if problem.machine.kind == "cuda" else 16)
     return schedule._replace(order=order)
 
 
 @triton.jit
 def _lengths(schedule: Schedule, lengths: Strided, tile_index: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    heads, tile, owner, by_key = shape
+    column, heads, tile, owner, by_key = shape
     plane_index, rank = plane_and_rank(schedule, tl.minimum(tile_index, schedule.total - 1))
     row = tl.where(by_key != 0, rank, schedule.tiles - 1 - rank) * tile // owner
     total = tl.zeros([CHUNK], tl.float32)
@@ -40,7 +41,7 @@ def _lengths(schedule: Schedule, lengths: Strided, tile_index: tl.tensor, shape:
             plane(lengths, plane_index // schedule.heads, plane_index % schedule.heads * heads + head)
             + row * lengths.row
         )
-        total += tl.load(at, mask=tile_index < schedule.total, other=0).to(tl.float32)
+        total += tl.load(at + column, mask=tile_index < schedule.total, other=0).to(tl.float32)
     return tl.maximum(total, 0.0)
 
 
@@ -48,6 +49,7 @@ def _lengths(schedule: Schedule, lengths: Strided, tile_index: tl.tensor, shape:
 def _order(
     schedule: Schedule,
     lengths: Strided,
+    column: tl.tensor,
     order: tl.tensor,
     heads: tl.tensor,
     tile: tl.tensor,
@@ -57,7 +59,7 @@ def _order(
 ) -> None:
     """Goes backwards, and fills `order` with the short tiles from its end and with the long ones from its start."""
     wait_for_previous(PDL)
-    shape = (heads, tile, owner, by_key)
+    shape = (column, heads, tile, owner, by_key)
     total = 0.0
     for first in range(0, schedule.total, CHUNK):
         total += tl.sum(_lengths(schedule, lengths, first + tl.arange(0, CHUNK), shape), 0)
