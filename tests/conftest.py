@@ -10,6 +10,11 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+if card := os.environ.get("ATTNKIT_CARD"):
+    from compile.cards import stand_in_for
+
+    stand_in_for(card)
+
 
 def pytest_configure(config):
     # The interpreter computes in NumPy, which warns of the infinities that kernels use on purpose.

@@ -7,14 +7,18 @@ Without its cache, PyTorch gives each tensor an allocation of its own, whose bou
 
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from support.backends import Backend
-from support.patterns import list_pattern, map_pattern
+from support.caches import rotary_tables
+from support.patterns import fine_pattern, list_pattern, map_pattern, random_spans
 from support.shapes import Packing, Shape
 
 import attnkit
 from attnkit import nn, sparse
+from attnkit.backends.side_kernels import mask_tiles
+from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb
 from attnkit.runtime.launch import Launch
 
 GPU = Backend("triton", "cuda")
@@ -87,6 +91,36 @@ def derivatives(backend):
         inputs = [x.requires_grad_() for x in GPU.qkv(SHAPE)]
         gradients = torch.autograd.grad(attnkit.attention(*inputs, causal=True).sin().sum(), inputs, create_graph=True)
         sum(x.square().sum() for x in gradients).backward()
+        torch.func.jvp(partial(attnkit.attention, causal=True), GPU.qkv(SHAPE), GPU.qkv(SHAPE))
+
+
+def programmed(backend):
+    table = GPU.randn(512, dtype=torch.float32).requires_grad_()
+    attend(backend, 64, score_mod=lambda score, b, h, i, j: score + table[i - j + 300])
+
+
+def partial_tiles(backend):
+    for source in ("function", "ranges"):
+        attend(backend, 64, sparsity=fine_pattern(GPU, source, (2, 4), 181, 300)[0])
+
+
+def trained(dim, value_dim, shape=SHAPE):
+    """In bf16, with an offset for dq to be corrected for, and a key whose tile must be redone."""
+    q, k, v = GPU.qkv(shape, torch.bfloat16, dim, value_dim)
+    k[0, 3] *= 50
+    train(attnkit.attention, q, k + 4, v, causal=True)
+
+
+def bits():
+    """From many ranges, and from a mask."""
+    sparse.Pattern.from_ranges(*random_spans(GPU, (2, 1), 181, 300, 40), 300)
+    with patch.object(mask_tiles, "FEWEST_SCORES", 0):
+        attend("hopper", 64, mask=GPU.coins(2, 1, 181, 300))
+
+
+def rotary():
+    tables = rotary_tables(GPU, 181, 32, torch.float16)
+    train(lambda x: apply_rotary_emb(x, tables["rotary_cos"], tables["rotary_sin"]), GPU.qkv(SHAPE)[0])
 
 
 def selectors():
@@ -102,15 +136,19 @@ def softmax():
 
 
 CASES = {"lists": lambda: attend("triton", 64, sparsity=list_pattern(GPU, (2, 4), 181, 300))}
-CASES |= {case.__name__: case for case in (decode, latent, triangle, selectors, softmax)}
+CASES |= {case.__name__: case for case in (decode, latent, triangle, selectors, softmax, bits, rotary)}
 CASES["pages"], CASES["gathered"] = partial(serving, 16, num_splits=3), partial(serving, 3, batch_invariant=True)
 CASES["e4m3"] = partial(serving, 16, torch.float8_e4m3fn, descale=(None, 0.5, 0.5))
 for name in ("hopper", "triton"):
     CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (terms, packed, blocks, derivatives)}
+    CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (programmed, partial_tiles)}
     CASES[f"{name}-fp8"] = partial(attend, name, 128, precision="fp8")
     for size in (64, 128, 256):
         CASES[f"{name}-{size}"] = partial(attend, name, size, causal=True)
 CASES["hopper-deterministic"] = partial(attend, "hopper", 128, causal=True, deterministic=True)
+CASES |= {f"trained-{dims[0]}": partial(trained, *dims) for dims in ((128, 128), (192, 128), (256, 256), (512, 512))}
+CASES["many-tiles"] = partial(trained, 64, 64, Shape(9, 131, 300, 12, 12))
+CASES["few-keys"] = partial(trained, 40, 40, Shape(2, 181, 77, 4, 2))
 
 
 def main(*names):

@@ -7,16 +7,15 @@ import json
 import sys
 
 import triton
-from kernels import MACHINES, launches
+from cards import CARDS
+from kernels import launches
 
 CALLS = {"hopper": ("fp8", "plain", "wide", "terms", "blocks"), "triton": ("plain", "lists-terms", "decode-e4m3")}
 
 
 def main(order="forward"):
     triton.compile = lambda source, *_: source.hash()
-    steps = [
-        step for backend in CALLS for call in CALLS[backend] for step in launches(MACHINES["sm_90"], backend, call)
-    ]
+    steps = [step for backend in CALLS for call in CALLS[backend] for step in launches(CARDS["sm_90"], backend, call)]
     keys = [(step.kernel.__name__, step.compiled) for step in (steps[::-1] if order == "reverse" else steps)]
     print(json.dumps(sorted(keys)))
 

@@ -12,24 +12,16 @@ import sys
 import tempfile
 
 import torch
+from cards import CARDS
 from descriptors import stale_descriptors
 
 from attnkit.functional.arguments import parse
 from attnkit.mods import trace_mask_mod
 from attnkit.ops.attention import operators, planner, rules
 from attnkit.problem import E4M3, Sparsity, Tangents
-from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import plan_for
 from attnkit.sparse import Pattern
 
-MACHINES = {
-    "sm_80": Machine("cuda", 80, 108, 163 * 1024),
-    "sm_86": Machine("cuda", 86, 84, 99 * 1024),
-    "sm_90": Machine("cuda", 90, 132, 227 * 1024),
-    "sm_100": Machine("cuda", 100, 148, 227 * 1024),
-    "sm_120": Machine("cuda", 120, 170, 99 * 1024),
-    "gfx942": Machine("hip", "gfx942", 304, 64 * 1024),
-}
 B, S, H = 4, 2048, 8
 
 
@@ -274,7 +266,7 @@ def launches(machine, backend, call):
 
 
 def main(card, backend, *calls):
-    machine = MACHINES[card]
+    machine = CARDS[card]
     for call in calls:
         for step in launches(machine, backend, call):
             print(json.dumps({"call": call, "limit": machine.shared_memory} | describe(step)))

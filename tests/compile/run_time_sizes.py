@@ -9,7 +9,8 @@ import json
 import random
 
 import torch
-from kernels import MACHINES, empty, ints
+from cards import CARDS
+from kernels import empty, ints
 
 from attnkit.functional.arguments import parse
 from attnkit.ops.attention import planner, rules
@@ -20,7 +21,7 @@ from attnkit.runtime.plan_cache import plan_for, traced_plan
 from attnkit.runtime.sizes import Size
 from attnkit.sparse import Pattern
 
-H100 = MACHINES["sm_90"]
+H100 = CARDS["sm_90"]
 
 
 def training(q, kv, **options):

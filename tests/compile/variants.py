@@ -8,7 +8,8 @@ import json
 import random
 import sys
 
-from kernels import MACHINES, empty, ints, training_plans
+from cards import CARDS
+from kernels import empty, ints, training_plans
 
 from attnkit.runtime.compiler import specialisation
 from attnkit.runtime.launch import Launch
@@ -19,7 +20,7 @@ def steps(backend, layout, batch, queries, keys):
     if layout == "thd":
         q, kv = q.flatten(0, 1), kv.flatten(0, 1)
         given = {"cu_seqlens_q": ints(batch + 1), "cu_seqlens_k": ints(batch + 1)}
-    for plan in training_plans(MACHINES["sm_90"], backend, q, kv, layout=layout, causal=True, **given):
+    for plan in training_plans(CARDS["sm_90"], backend, q, kv, layout=layout, causal=True, **given):
         yield from plan.steps
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -86,5 +87,6 @@ CPU = Backend("cpu", "cpu")
 BACKENDS = [CPU]
 if importlib.util.find_spec("triton"):
     BACKENDS.append(Backend("triton", "cuda" if torch.cuda.is_available() else "cpu"))
-    if torch.cuda.is_available() and torch.version.cuda and torch.cuda.get_device_capability() == (9, 0):
+    is_hopper = torch.cuda.is_available() and torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)
+    if is_hopper and "ATTNKIT_CARD" not in os.environ:
         BACKENDS.append(Backend("hopper", "cuda"))

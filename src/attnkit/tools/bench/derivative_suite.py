@@ -1,4 +1,4 @@
-"""The suite of forward mode and the double backward, each beside the pass that it differentiates."""
+"""The suites of forward mode and the double backward, each beside the pass that it differentiates."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,15 +13,17 @@ import attnkit
 from attnkit import reference
 from attnkit.tools.bench import entrants as e
 from attnkit.tools.bench.cases import Case, Suite
-from attnkit.tools.bench.goals import Ratio
+from attnkit.tools.bench.goals import Growth, Ratio
 from attnkit.tools.bench.workloads import ALL, LAST, Attention, Draw, Expected, Forward, Inputs
+
+Kind = Literal["jvp", "backward", "double-backward"]
 
 
 @dataclass(frozen=True)
 class Derivative(Attention):
     """Its "forward" is the derivative, with all three tangents. The result is the output's tangent, or q's part."""
 
-    kind: Literal["jvp", "backward", "double-backward"] = "jvp"
+    kind: Kind = "jvp"
 
     @property
     def variant(self) -> str:
@@ -76,14 +78,27 @@ def _cases() -> Iterator[Case]:
         yield Case(second, "forward", (e.ATTNKIT, e.PLAIN), first)
 
 
-SUITE = Suite(
-    "derivatives",
-    "Forward mode beside the forward, and the backward of the backward beside the backward",
-    tuple(_cases()),
-    (
-        Ratio("jvp, time / the forward's", ("plain",), 4.0, topic="jvp", cost="seconds"),
-        Ratio("jvp / jvp-flash-attention", ("jvp-fa",), 3.0, speed="seconds"),
-        Ratio("double backward, time / the backward's", ("plain",), 7.0, topic="double-backward", cost="seconds"),
+KINDS: tuple[Kind, ...] = ("jvp", "double-backward")
+SUITES = (
+    Suite(
+        "derivatives",
+        "Forward mode beside the forward, and the backward of the backward beside the backward",
+        tuple(_cases()),
+        (
+            Ratio("jvp, time / the forward's", ("plain",), 4.0, topic="jvp", cost="seconds"),
+            Ratio("jvp / jvp-flash-attention", ("jvp-fa",), 3.0, speed="seconds"),
+            Ratio("double backward, time / the backward's", ("plain",), 7.0, topic="double-backward", cost="seconds"),
+        ),
+        as_time=True,
     ),
-    as_time=True,
+    Suite(
+        "derivative-memory",
+        "Peak memory of forward mode and of the backward of the backward",
+        tuple(
+            Case(Derivative(1, length, 8, 128, True, kind=kind), "forward", (e.ATTNKIT,), topic=kind)
+            for kind, length in product(KINDS, (16384, 163840))
+        ),
+        tuple(Growth(f"{kind}, power of the length", 1.05, kind) for kind in KINDS),
+        kind="memory",
+    ),
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from attnkit.tools.bench.cases import Case, Phase, Result
-from attnkit.tools.bench.workloads import Triangle
+from attnkit.tools.bench.workloads import Attention, Triangle, Workload
 
 Measured = Sequence[tuple[Case, Sequence[Result]]]
 
@@ -150,16 +150,17 @@ class Rate:
 
 @dataclass(frozen=True)
 class Growth:
-    """The power of N by which attnkit's peak memory in triangle attention grows: the slope of a log-log fit."""
+    """The power of the length by which attnkit's peak memory grows: the slope of a log-log fit."""
 
     what: str
     limit: float
+    topic: str = ""
 
     def judge(self, measured: Measured) -> Finding | None:
         peaks = {
-            case.workload.size: _figures(results, "peak_bytes").get("attnkit")
+            _length(case.workload): _figures(results, "peak_bytes").get("attnkit")
             for case, results in measured
-            if isinstance(case.workload, Triangle) and _entered(case, "attnkit")
+            if case.matches(self.topic) and _entered(case, "attnkit")
         }
         if len(peaks) < 2:
             return None
@@ -167,3 +168,8 @@ class Growth:
         power = statistics.linear_regression(list(points), list(points.values())).slope if len(points) > 1 else None
         met = power <= self.limit if power is not None and len(points) == len(peaks) else None
         return Finding(self.what, power, None, None, len(points), len(peaks), f"<= {self.limit:g}", met)
+
+
+def _length(workload: Workload) -> int:
+    assert isinstance(workload, Triangle | Attention)
+    return workload.size if isinstance(workload, Triangle) else workload.length

@@ -128,7 +128,7 @@ _SUITES = (
     *sparse_suites.SUITES,
     *programmable_suites.SUITES,
     *serving_suites.SUITES,
-    derivative_suite.SUITE,
+    *derivative_suite.SUITES,
     host_suite.SUITE,
     *model_suites.SUITES,
     Suite(
