@@ -5,18 +5,12 @@ import torch
 from support.caches import Storage
 from support.compare import assert_forward_accurate, assert_near, assert_within, check, random_dout, run
 from support.faults import assert_only_spoiled, faulty
+from support.patterns import picks
 from support.shapes import Shape
 from torch import tensor, zeros
 
 import attnkit
 from attnkit.sparse import Pattern
-
-
-def picks(backend, *shape, keys, dtype=torch.int32):
-    """Some keys come twice, some entries are none, and the second query has no key at all."""
-    indices = torch.randint(keys, shape, device=backend.device, dtype=dtype).where(backend.coins(*shape, p=0.9), -1)
-    indices[..., 1:2, :] = -1
-    return indices
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "dim"), [(6, 2, 64), (128, 1, 576)], ids=str)

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from support.caches import E4M3, Storage
 from support.compare import assert_forward_accurate, assert_near, assert_same, assert_within, check
+from support.serving import latent_step
 from support.shapes import Shape
 from torch import float16, float32, tensor, zeros
 
@@ -12,44 +12,27 @@ from attnkit import attention_with_kvcache, reference
 from attnkit.compat import flash_attn_interface as fa3
 
 
-def decode(backend, shape, dim, value_dim, dtype=float16, **options):
-    """Appends to a paged latent cache. Returns q, the keys that it should then hold, where they end, and results."""
-    q, keys, _ = backend.qkv(shape, dtype, dim)
-    lengths = backend.randint(0, shape.keys - shape.queries, shape.batch)
-    ends, slots = lengths + shape.queries, torch.arange(shape.keys, device=q.device)
-    storage, kind = Storage(ends, shape.keys, 16), E4M3 if "descale" in options else q.dtype
-    keys = keys.to(kind).to(q.dtype)
-    before, after = (
-        storage.holding(keys.where((slots < x[:, None])[..., None, None], torch.nan)) for x in (lengths, ends)
-    )
-    cache, new = before.to(kind), torch.stack([x[at : at + shape.queries] for x, at in zip(keys, lengths, strict=True)])
-    options |= {"k": new, "cache_seqlens": lengths, "causal": True, "return_lse": True} | storage.options
-    results = attention_with_kvcache(q, cache, cache[..., :value_dim], **options)
-    assert torch.equal(cache.float().nan_to_num(1e4), after.float().nan_to_num(1e4))
-    return q, keys, {"key_range": (None, ends), "q_offset": lengths, "causal": True}, results
-
-
 @pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(576, 512, float16), (72, 60, float32)], ids=str)
 def test_paged_decoding(backend, dim, value_dim, dtype):
     backend.require(dtype)
     shapes = [Shape(1, 2, 64, 2, 1), Shape(3, 1, 1024, 16, 1), Shape(2, 2, 208, 128, 1)]
     shapes += [Shape(2, 70, 304, 6, 2), Shape(80, 1, 1104, 4, 1), Shape(150, 3, 208, 20, 1)]
     for shape in backend.affordable(shapes):
-        q, keys, terms, got = decode(backend, shape, dim, value_dim, dtype)
+        q, keys, terms, got = latent_step(backend, shape, dim, value_dim, dtype)
         assert_forward_accurate(*got, q, keys, keys[..., :value_dim], label=str(shape), **terms)
 
 
 @pytest.mark.gpu
 def test_other_widths_with_a_window_a_softcap_and_sinks(gpu_backend):
     options = {"window": (100, 0), "softcap": 7.0, "sinks": gpu_backend.randn(12), "num_splits": 3}
-    q, keys, terms, got = decode(gpu_backend, Shape(3, 9, 800, 12, 1), 360, 296, torch.bfloat16, **options)
+    q, keys, terms, got = latent_step(gpu_backend, Shape(3, 9, 800, 12, 1), 360, 296, torch.bfloat16, **options)
     del options["num_splits"]
     assert_forward_accurate(*got, q, keys, keys[..., :296], label="360 and 296", **terms, **options)
 
 
 def test_an_e4m3_cache(general_backend):
     shape = general_backend.affordable([Shape(1, 1, 64, 2, 1), Shape(3, 1, 1024, 16, 1)])[-1]
-    q, keys, terms, (out, _) = decode(general_backend, shape, 576, 512, torch.bfloat16, descale=(None, 1.0, 1.0))
+    q, keys, terms, (out, _) = latent_step(general_backend, shape, 576, 512, torch.bfloat16, descale=(None, 1.0, 1.0))
     assert_within("out", out, reference.attention(q, keys, keys[..., :512], **terms)[0], 3 * torch.finfo(q.dtype).eps)
 
 

@@ -1,20 +1,18 @@
 """attention_with_kvcache as a server calls it: packed queries, trees of draft tokens, and patterns."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import pytest
 import torch
-from support.caches import E4M3, Storage, rotary_tables, rotated
-from support.compare import assert_forward_accurate, assert_near, assert_same, assert_within
+from support.caches import Storage, rotary_tables
+from support.compare import assert_forward_accurate, assert_same
 from support.faults import assert_only_spoiled, faulty
+from support.serving import check_packed, trees
 from support.shapes import Shape
 from torch import tensor, zeros
 
-from attnkit import attention_with_kvcache, reference
+from attnkit import attention_with_kvcache
 from attnkit.sparse import Pattern
-
-SPARE = 3
-"""Tokens after the last edge, as in a CUDA graph's buffers."""
 
 
 def batches(backend):
@@ -22,52 +20,6 @@ def batches(backend):
     small = [([40, 9, 70, 0], [1, 0, 3, 5], 80, 2, 1)]
     long = [([700, 130, 0, 40, 333], [1, 300, 170, 0, 5], 768, 6, 2), ([4000] * 40, [1] * 39 + [90], 4096, 8, 2)]
     return small if backend.interpreted else small + long[: 1 + backend.on_gpu]
-
-
-def check_packed(backend, old, new, capacity, heads, key_heads, *, page=None, indexed=False, append=True, **options):
-    """Each sequence against the reference, and the whole caches afterwards. Slots that are not in use hold NaN."""
-    __tracebackhide__ = True
-    edges, device = [0, *accumulate(new)], backend.device
-    q, k, v = (x[0] for x in backend.qkv(Shape(1, edges[-1] + SPARE, edges[-1] + SPARE, heads, key_heads)))
-    lengths, ends = backend.ints(old, torch.int64), backend.ints(old) + backend.ints(new) * append
-    storage, (_, *factors) = Storage(ends, capacity, page, indexed), options.get("descale", (1, 1, 1))
-    dtype = E4M3 if "descale" in options else q.dtype
-    in_use = (torch.arange(capacity, device=device) < lengths[:, None])[..., None, None]
-    history = backend.qkv(Shape(len(old), 1, capacity, heads, key_heads))[1:]
-    want = [(x / s).where(in_use, torch.nan).to(dtype).double() for x, s in zip(history, factors, strict=True)]
-    caches = [storage.holding(x).to(dtype) for x in want]
-    given = {"cache_seqlens": lengths, "cu_seqlens_q": backend.ints(edges)} | ({"k": k, "v": v} if append else {})
-    out, lse = attention_with_kvcache(q, *caches, **given, **storage.options, **options, return_lse=True)
-    assert not out[-SPARE:].any() and lse[:, -SPARE:].isneginf().all()
-
-    terms = {name: x for name, x in options.items() if name in ("causal", "window", "softcap", "sinks", "score_mod")}
-    for b, (first, stop) in enumerate(pairwise(edges)):
-        if first == stop:
-            continue
-        end, (own_q, own_k, own_v) = int(ends[b]), (x[None, first:stop] for x in (q, k, v))
-        if "rotary_cos" in options:
-            at = torch.arange(old[b], end, device=device)[None]
-            own_q, own_k = rotated(own_q, at, **options), rotated(own_k, at, **options)
-        if append:
-            want[0][b, old[b] : end], want[1][b, old[b] : end] = own_k[0] / factors[0], own_v[0] / factors[1]
-        keys = [x.double()[storage.index][b : b + 1, :end] * s for x, s in zip(caches, factors, strict=True)]
-        terms["mask"] = seen = torch.ones(new[b], end, dtype=torch.bool, device=device)
-        if "mask" in options:
-            seen[:, end - new[b] :] = options["mask"][b, : new[b], : new[b]]
-        if "sparsity" in options:
-            starts, stops = (x[: new[b]] for x in options["sparsity"].ranges)
-            seen &= (torch.arange(end, device=device) >= starts) & (torch.arange(end, device=device) < stops)
-        got, label = (out[None, first:stop], lse[None, :, first:stop]), f"sequence {b} of {old} + {new}"
-        if own_q.dtype == dtype:
-            assert_forward_accurate(*got, own_q, *(x.to(dtype) for x in keys), label=label, **terms)
-        else:  # A rotated q, or a scaled k or v, may be rounded once more.
-            exact = reference.attention(own_q, *keys, **terms)
-            assert_within("out", got[0], exact[0], 3e-3, label)
-            assert_near("lse", got[1], exact[1], 2e-2, label)
-    rounding = torch.finfo(dtype).eps * ("rotary_cos" in options or dtype == E4M3)
-    for name, cache, x in zip("kv", caches, map(storage.holding, want), strict=True):
-        allowed = rounding * (x.nan_to_num(0).abs() + 2**-6)
-        assert_near(f"{name}_cache", cache.double().nan_to_num(1e9), x.nan_to_num(1e9), allowed)
 
 
 @pytest.mark.parametrize("place", [{}, {"page": 16}, {"indexed": True, "num_splits": 2}], ids=str)
@@ -95,14 +47,6 @@ def test_an_e4m3_cache_and_a_score_function(backend):
 
 def test_without_new_keys(backend):
     check_packed(backend, [40, 9, 2], [1, 0, 5], 48, 2, 1, append=False, causal=True)
-
-
-def trees(backend, batch, size):
-    """Each token sees itself and its ancestors."""
-    mask = torch.eye(size, dtype=torch.bool).repeat(batch, 1, 1)
-    for token in range(1, size):
-        mask[:, token] |= mask[torch.arange(batch), torch.randint(token, (batch,))]
-    return mask.to(backend.device)
 
 
 def test_packed_trees_of_draft_tokens(backend):

@@ -9,7 +9,7 @@ from attnkit import reference
 # One unit in the last place for the 16-bit types. The wider ones get room for a different order of summation.
 UNIT = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-12}
 LSE_TOLERANCE = {torch.bfloat16: 1e-3, torch.float16: 1e-3, torch.float32: 5e-5, torch.float64: 1e-11}
-NOT_IN_REFERENCE = ("rng_state", "deterministic", "out_dtype")
+NOT_IN_REFERENCE = ("rng_state", "deterministic", "batch_invariant", "out_dtype")
 
 
 def describe(**arguments):

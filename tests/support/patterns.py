@@ -71,3 +71,10 @@ def fine_pattern(backend, source, lead, queries, keys):
         return Pattern.from_ranges(*spans, keys), mask_of_spans(*spans, keys)
     mask = random_mask(backend, lead, queries, keys)
     return pattern_of_mask(mask), mask
+
+
+def picks(backend, *shape, keys, dtype=torch.int32):
+    """Some keys come twice, some entries are none, and the second query has no key at all."""
+    indices = torch.randint(keys, shape, device=backend.device, dtype=dtype).where(backend.coins(*shape, p=0.9), -1)
+    indices[..., 1:2, :] = -1
+    return indices
