@@ -1,4 +1,4 @@
-"""Finds, in SASS, the wgmmas that read a shared-memory descriptor from registers that hold none.
+"""Finds, in SASS, the wgmmas that read a shared-memory descriptor from registers that hold none, or a lost operand.
 
 ptxas 12.8 can leave a descriptor out of one arm of a branch, and the product is then garbage. So this follows two marks
 through the code: LOW for what comes of an address cut to 14 bits, and HIGH for what comes of a descriptor's constant
@@ -101,3 +101,28 @@ def stale_descriptors(sass):
                 entered[to] = common
                 waiting.append(to)
     return sorted(stale)
+
+
+def lost_operands(sass):
+    """The addresses of wgmmas whose operand is loaded before a loop, and overwritten in it. ptxas 12.8 can do that."""
+    code = instructions_of(sass)
+    written, successors = [{to for to, _, _ in effects_of(x)} for x in code], successors_of(code)
+
+    def is_lost(product, register):
+        load = next((at for at in reversed(range(product)) if register in written[at]), None)
+        if load is None or not code[load].name.startswith("LDSM"):
+            return False
+        waiting, seen = [(product + 1, False)], set()
+        while waiting:
+            at, lost = state = waiting.pop()
+            if at == product and lost:
+                return True
+            if state not in seen and at != product:
+                seen.add(state)
+                if register in written[at]:  # A load or a move may put it back.
+                    lost = not code[at].name.startswith(("LD", "MOV", "IMAD.MOV"))
+                waiting += [(to, lost) for to in successors[at]]
+        return False
+
+    operands = ((at, re.match(r"R\d+, (R\d+), gdesc", x.operands)) for at, x in enumerate(code) if "GMMA" in x.name)
+    return [code[at].address for at, found in operands if found and is_lost(at, found[1])]

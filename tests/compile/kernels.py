@@ -13,7 +13,7 @@ import tempfile
 
 import torch
 from cards import CARDS
-from descriptors import stale_descriptors
+from descriptors import lost_operands, stale_descriptors
 
 from attnkit.functional.arguments import parse
 from attnkit.mods import trace_mask_mod
@@ -93,6 +93,7 @@ CALLS = {
     "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
     "lists": lambda: (128, torch.bfloat16, {"sparsity": lists()}),
     "blocks-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
+    "ranges-terms": lambda: (128, torch.bfloat16, terms() | {"sparsity": ranges()}),
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
     "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
@@ -229,7 +230,7 @@ def describe(launch):
         found |= {
             "products": len(re.findall(r"[HQ]GMMA", code)),
             "waits": code.count("WARPGROUP.DEPBAR"),
-            "stale": stale_descriptors(code) if kernel.name.startswith("hopper_") else [],
+            "stale": stale_descriptors(code) + lost_operands(code) if kernel.name.startswith("hopper_") else [],
             "surprise": launch.surprise(),
         }
     return found
@@ -253,6 +254,9 @@ def launches(machine, backend, call):
         plans = training_plans(
             machine, backend, empty(1, S, 64, 576), k, k[..., :512], {"v_in_k": True}, sparsity=pattern
         )
+    elif call == "narrow-values":
+        q = empty(B, S, H, 256)
+        plans = training_plans(machine, backend, q, q, empty(B, S, H, 64), causal=True, sparsity=blocks(128, 128))
     elif call == "building":
         plans = building_plans(machine)
     elif call.startswith("second-"):

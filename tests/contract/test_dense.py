@@ -51,7 +51,15 @@ def test_head_sizes(backend, dtype, dims, causal):
 
 @pytest.mark.parametrize(
     ("dtype", "dim", "value_dim"),
-    [(bfloat16, 128, 64), (float16, 24, 120), (bfloat16, 192, 128), (float32, 64, 8), (float32, 16, 32)],
+    [
+        (bfloat16, 128, 64),
+        (bfloat16, 256, 64),
+        (float16, 256, 192),
+        (float16, 24, 120),
+        (bfloat16, 192, 128),
+        (float32, 64, 8),
+        (float32, 16, 32),
+    ],
     ids=str,
 )
 def test_values_of_another_head_size(backend, dtype, dim, value_dim):

@@ -217,7 +217,12 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
     if _is_banded(problem):
         return BANDED_BACKWARD
     is_full = staged_bytes(problem) or (problem.additive and width_of(problem) == 128)
-    return (BACKWARD_WITH_TERMS if is_full else BACKWARD)[width_of(problem)]
+    tiles = (BACKWARD_WITH_TERMS if is_full else BACKWARD)[width_of(problem)]
+    if tiles.keys == 64 and problem.v_dim <= 128:  # Beside a narrow dv, ptxas 12.8 can give k's registers to p.
+        return tiles._replace(held=0)
+    if width_of(problem) == 128 and problem.sparse:  # A pattern needs some shared memory too.
+        return tiles._replace(term_room=0)
+    return tiles
 
 
 def is_lean(problem: Problem) -> bool:
