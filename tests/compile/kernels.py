@@ -93,7 +93,7 @@ CALLS = {
     "blocks": lambda: (128, torch.bfloat16, {"sparsity": blocks(128, 64)}),
     "lists": lambda: (128, torch.bfloat16, {"sparsity": lists()}),
     "blocks-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
-    "ranges-terms": lambda: (128, torch.bfloat16, terms() | {"sparsity": ranges()}),
+    "crowded": lambda: (128, torch.bfloat16, terms() | {"sparsity": ranges()}),
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
     "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),

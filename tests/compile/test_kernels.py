@@ -95,7 +95,7 @@ def test_hopper_serves_with_kernels_of_its_own(call, names):
     assert all(0 < 2 * kernel["waits"] < kernel["products"] for kernel in kernels), kernels
 
 
-@pytest.mark.parametrize("call", ["narrow-values", pytest.param("ranges-terms", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("call", ["narrow-values", pytest.param("crowded", marks=pytest.mark.slow)])
 def test_hopper_keeps_its_operands_and_fits_beside_a_pattern(call):
     assert "hopper_backward" in {kernel["name"] for kernel in compiled("sm_90", "hopper", call)}
 
