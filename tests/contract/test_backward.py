@@ -137,6 +137,22 @@ def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
     assert_within("dq", got["dq"], want["dq"], 8 * UNIT[q.dtype])
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize(("of_keys", "of_values"), [(0.3, 8), (1, 8), (1, 2)])
+def test_dq_when_the_keys_offset_is_within_their_spread(backend, dim, of_keys, of_values):
+    """Uncentred, dq is 4 to 10 times as far off as eager's."""
+    if backend.interpreted and dim > 64:
+        pytest.skip("only Hopper has other kernels for wide heads")
+    q, k, v = (backend.randn(1, length, 2, dim, dtype=torch.bfloat16) for length in (64, 512, 512))
+    k, v = (x + size * backend.randn(dim).sign().to(x.dtype) for x, size in ((k, of_keys), (v, of_values)))
+    dout = random_dout(q, v)
+    want, eager = (
+        differentiate(lambda q: reference.attention(q, k, v, dtype=q.dtype), {"q": x}, dout)["dq"]
+        for x in (q.double(), q)
+    )
+    assert (run(q, k, v, dout)["dq"] - want).norm() < 3 * (eager - want).norm() + UNIT[q.dtype] * want.norm()
+
+
 @pytest.mark.parametrize("term", ["softcap", "score_mod"])
 def test_dq_behind_a_term_that_weighs_each_score(backend, term):
     """With delta from the rounded output, dq is ten times as far off as eager's."""

@@ -9,6 +9,7 @@ from attnkit import reference
 # One unit in the last place for the 16-bit types. The wider ones get room for a different order of summation.
 UNIT = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-12}
 LSE_TOLERANCE = {torch.bfloat16: 1e-3, torch.float16: 1e-3, torch.float32: 5e-5, torch.float64: 1e-11}
+SUM_NOISE = 2**-20  # of a sum of products in fp32, over the sum of their sizes
 NOT_IN_REFERENCE = ("rng_state", "deterministic", "batch_invariant", "out_dtype")
 
 
@@ -152,6 +153,8 @@ def _exact_results(oracle, inputs, got_out, dout, dlse, layout, dtype):
 
     A fused backward takes rowsum(out * dout) from the rounded output. An error in that sum acts exactly as a gradient
     of the LSE does, so the oracle can tell its effect. It matters only where the true gradient cancels to nearly zero.
+    dq also shows the fp32 noise of that sum, where a key is huge. And it is measured from the keys' centre, so any
+    channel of a row may have the error of its largest.
     """
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
     out, lse = oracle(dtype, **leaves)
@@ -163,7 +166,10 @@ def _exact_results(oracle, inputs, got_out, dout, dlse, layout, dtype):
 
     exact = gradients(out, dout) if dlse is None else gradients((out, lse), (dout, dlse.to(lse.dtype)))
     delta_error = ((got_out.to(dtype) - out.detach()).nan_to_num(0, 0, 0) * dout).sum(-1)
-    return {"out": out.detach(), "lse": lse.detach()} | exact, gradients(lse, to_rows(delta_error, layout))
+    delta_bound = delta_error.abs() + SUM_NOISE * (out.detach() * dout).abs().sum(-1)
+    inherited = gradients(lse, to_rows(delta_error, layout))
+    inherited["dq"] = gradients(lse, to_rows(delta_bound, layout))["dq"].abs().amax(-1, keepdim=True)
+    return {"out": out.detach(), "lse": lse.detach()} | exact, inherited
 
 
 def assert_accurate(

@@ -86,6 +86,11 @@ class Launch:
         machine = self.plan.machine
         if machine.kind != "cuda":
             return self._through_triton
+        if (needed := self.compiled.metadata.shared) > machine.shared_memory:
+            raise RuntimeError(
+                f"with these options and head sizes, {self.compiled.name} needs {needed} bytes of shared memory, "
+                f"and this GPU has {machine.shared_memory}"
+            )
         if surprise := self.surprise():
             warnings.warn(f"attnkit uses Triton's own launcher, which is slower, since {surprise}", stacklevel=1)
             return self._through_triton

@@ -5,8 +5,8 @@ bits, and its delta comes from a rounded output. The row's *excess* over the kno
 which may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from
 dq. Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
 
-A term such as a softcap weighs each ds, and the sum is no longer known. If the values share an offset too, a pass of
-its own then finds the excess before that term, and mends delta by it.
+A term such as a softcap weighs each ds, and the sum is no longer known. If the values share an offset, a pass of its
+own then finds the excess before that term, and mends delta by it.
 """
 
 from typing import NamedTuple
@@ -23,9 +23,9 @@ SAMPLE = tl.constexpr(32)
 """Keys to a centre."""
 RECENT = tl.constexpr(256)
 """Under a causal mask they are drawn from the last so many. Those draw most attention, and are rotated most alike."""
-SHARED = tl.constexpr(0.6)
-"""The least part of a channel's mean square that its mean must make up, to count as an offset. One huge key among the
-sample makes up a half at most, and would harm the rows that cannot see it."""
+EVEN = tl.constexpr(0.55)
+"""A channel is centred only if the square of its mean size is this part of its mean square. Normal values give 0.64 or
+more. A few huge keys, which would harm the rows that cannot see them, give their share of the sample."""
 PROBE = tl.constexpr(8)
 """The channels of dv that tell whether any query attends to a key."""
 
@@ -86,5 +86,5 @@ def key_centre(
         word = tl.sum(tl.max((dv != 0).to(tl.int32), 1) << tl.arange(0, SAMPLE), 0)
         live = word >> tl.arange(0, SAMPLE)[:, None] & 1 != 0
     k, count = tl.where(live & (tl.abs(k) < float("inf")), k, 0.0), tl.maximum(tl.sum(live.to(tl.float32)), 1.0)
-    mean = tl.sum(k, 0, keep_dims=True) / count
-    return tl.where(mean * mean > SHARED * tl.sum(k * k, 0, keep_dims=True) / count, mean, 0.0)
+    size, square = tl.sum(tl.abs(k), 0, keep_dims=True), tl.sum(k * k, 0, keep_dims=True)
+    return tl.where(size * size > EVEN * count * square, tl.sum(k, 0, keep_dims=True) / count, 0.0)

@@ -67,7 +67,7 @@ def prepare_rows(
     batch, whole = bare_batch(problem), batch_of(problem)
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    views = problem.qkv[1:2] if centred else problem.qkv[1:] if corrected else ()
+    views = problem.qkv[1:] if centred else problem.qkv[2:] if corrected else ()
     sampled = tuple((strided(x, shape, size := next_power_of_2(x.shape[-1])), tl.constexpr(size)) for x in views)
     arguments = (given, sampled, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
     launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
@@ -160,7 +160,7 @@ def _prepare_rows(
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
         if work.tile == 0:
-            found = 1.0
+            found = 0.0
             for index in tl.static_range(len(sampled)):
-                found *= shows_offset(sampled[index][0], sequence, work.head // batch.group, sampled[index][1])
+                found += shows_offset(sampled[index][0], sequence, work.head // batch.group, sampled[index][1])
             tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)
