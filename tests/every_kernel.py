@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from support.backends import Backend
 from support.caches import rotary_tables
-from support.patterns import fine_pattern, list_pattern, map_pattern, random_spans
+from support.patterns import fine_pattern, list_pattern, map_pattern
 from support.shapes import Packing, Shape
 
 import attnkit
@@ -113,7 +113,8 @@ def trained(dim, value_dim, shape=SHAPE):
 
 def bits():
     """From many ranges, and from a mask."""
-    sparse.Pattern.from_ranges(*random_spans(GPU, (2, 1), 181, 300, 40), 300)
+    starts = torch.randint(300, (2, 1, 181, 5), device=GPU.device)
+    sparse.Pattern.from_ranges(starts, starts + 9, 300)
     with patch.object(mask_tiles, "FEWEST_SCORES", 0):
         attend("hopper", 64, mask=GPU.coins(2, 1, 181, 300))
 

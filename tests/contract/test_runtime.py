@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,6 +142,16 @@ def test_an_unknown_calling_convention_goes_through_tritons_launcher(gpu_backend
     monkeypatch.setattr(plan_cache, "_classes", {})
     with pytest.warns(UserWarning, match="own launcher"):
         assert_same(run(*tensors, **options), want)
+
+
+def test_a_kernel_that_overruns_shared_memory_is_named(gpu_backend, monkeypatch):
+    from attnkit.runtime import launch, plan_cache
+
+    oversized = SimpleNamespace(name="oversized", metadata=SimpleNamespace(shared=300_000))
+    monkeypatch.setattr(launch, "compile_kernel", lambda *_: oversized)
+    monkeypatch.setattr(plan_cache, "_classes", {})
+    with pytest.raises(RuntimeError, match="oversized needs 300000 bytes of shared memory"):
+        attnkit.attention(*gpu_backend.qkv(MEDIUM))
 
 
 def test_the_first_call_needs_no_c_compiler(tmp_path):

@@ -49,7 +49,7 @@ def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
 
 
 def backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    if one_tile.takes(problem) and saved.dlse is None and saved.out.dtype == saved.dout.dtype == problem.dtype:
+    if one_tile.takes_backward(problem, saved):
         one_tile.backward(plan, problem, saved, gradients)
     else:
         plan.call(loops.backward, problem, problem.inputs, saved, gradients)

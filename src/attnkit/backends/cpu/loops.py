@@ -124,7 +124,7 @@ def captured_gradients(
     sums = [None if x is None else torch.zeros_like(x, dtype=torch.float64) for x in gradients]
     with torch.autocast("cpu", enabled=False):
         for scorer, block, mine in _backward_blocks(problem, inputs, saved, False):
-            shift = _deltas(mine)[1]
+            shift = deltas(mine)[1]
             for tile in block.tiles:
                 scores = scorer.scores(tile)
                 assert scorer.mod is not None and scores.unmodified is not None
@@ -158,7 +158,7 @@ def _store(gradients: Sequence[Tensor | None], sums: Sequence[Tensor | None]) ->
             x.copy_(total)
 
 
-def _deltas(saved: Saved[Tensor]) -> tuple[Tensor, Tensor]:
+def deltas(saved: Saved[Tensor]) -> tuple[Tensor, Tensor]:
     """delta, and delta - dlse."""
     delta = (saved.out * saved.dout).sum(-1, keepdim=True)
     # An empty row's dlse is often NaN, having come through -inf, and 0 * NaN would spread it.
@@ -170,7 +170,7 @@ def _add_gradients(scorer: Scorer, block: Block, saved: Saved[Tensor], sums: Gra
     part, scale = scorer.part, scorer.problem.scale
     q, dq = scorer.q[..., block.rows, :], part.of_queries(sums.dq)[..., block.rows, :]
     dk, dv = part.of_keys(sums.dk), part.of_keys(sums.dv)
-    part.of_queries(sums.delta)[..., block.rows, :], shift = _deltas(saved)
+    part.of_queries(sums.delta)[..., block.rows, :], shift = deltas(saved)
     for tile in block.tiles:
         k, v = scorer.k[..., tile.columns, :], scorer.v[..., tile.columns, :]
         if fuse and tile.hidden is None:

@@ -22,6 +22,10 @@ def takes(problem: Problem) -> bool:
     )
 
 
+def takes_backward(problem: Problem, saved: Saved[View]) -> bool:
+    return takes(problem) and saved.dlse is None and saved.out.dtype == saved.dout.dtype == problem.dtype
+
+
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     plan.fill(outputs[:2], _forward, problem.inputs, problem.scale, problem.options.right is not None)
     plan.call(loops.void_coarse_rows, outputs, None)
@@ -38,6 +42,6 @@ def _forward(inputs: Inputs[Tensor], scale: float, causal: bool) -> tuple[Tensor
 
 
 def _backward(inputs: Inputs[Tensor], saved: Saved[Tensor], scale: float, causal: bool) -> tuple[Tensor, ...]:
-    delta, lse = (saved.out * saved.dout).sum(-1, keepdim=True), loops.never_empty(saved.lse)
+    delta, lse = loops.deltas(saved)[0], loops.never_empty(saved.lse)
     with torch.autocast("cpu", enabled=False):
         return *fused.backward(saved.dout, inputs.q, inputs.k, inputs.v, saved.out, lse, scale, causal), delta

@@ -64,7 +64,7 @@ class BackwardTiles(NamedTuple):
     bands: int = 1
     """More than 1 stores q and k as that many bands."""
     key_stages: int = 1
-    """With 2, the next tile's k and v are loaded during this one."""
+    """With 2, the next tile's k and v are loaded during this one. Only for tiles of 128 keys."""
 
 
 FORWARD = {
