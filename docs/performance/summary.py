@@ -23,7 +23,7 @@ BARS = {
 
 
 def main() -> None:
-    report = Report.load(FOLDER / "h200.json")
+    report = Report.load(FOLDER / "h100.json")
     found = {(suite.name, line.what): line.value for suite in report.suites for line in suite.summary}
     speeds, labels = zip(*sorted((found[place], label) for label, place in BARS.items()), strict=True)
     figure = Figure(figsize=(8, 2.7), layout="constrained")
@@ -31,7 +31,7 @@ def main() -> None:
     bars = axes.barh(labels, speeds, color=[FASTER if speed >= 1 else SLOWER for speed in speeds])
     axes.bar_label(bars, fmt="{:.2f}", padding=3, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("attnkit's speed over the peer's (H200, bf16)")
+    axes.set_xlabel("attnkit's speed over the peer's (H100, bf16)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(FOLDER / "summary.png", dpi=100)
 

@@ -126,7 +126,7 @@ def test_what_is_not_json_gets_one_line(text):
 
 
 def test_the_published_run_opens_whole():
-    path = Path(__file__).parents[2] / "docs/performance/h200.json"
+    path = Path(__file__).parents[2] / "docs/performance/h100.json"
     Report.load(path).save(Path("again.json"))
     before, after = (json.loads(x.read_text())["suites"] for x in (path, Path("again.json")))
     for old, new in zip(before, after, strict=True):
