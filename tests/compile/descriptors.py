@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
 
 
 def instructions_of(sass):
-    found = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(@\S+ )?([^\s;]+) ?(.*?)\s*;", sass)
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([^\s;]+) ?(.*?)\s*;", sass)
     return [Instruction(int(address, 16), bool(guard), name, operands) for address, guard, name, operands in found]
 
 
