@@ -6,7 +6,7 @@ of the step's dk and dv. Shared memory has room for one tile of k, and the next 
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -184,6 +184,13 @@ def _sweep(
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)
 
 
+@gluon.constexpr_function
+def _by_lines() -> Any:
+    """`by_fours(32)` after odd and even rows swap halves. Each addition then covers whole lines of L2."""
+    registers, lanes = [[0, 1], [0, 2], [8, 0], [1, 0]], [[0, 8], [0, 4], [0, 16], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, 32])
+
+
 @gluon.jit
 def _add_to_keys(
     call: ForwardCall,
@@ -196,7 +203,7 @@ def _add_to_keys(
     FIRST: gl.constexpr,
 ) -> None:
     """Adds factor * weights^T values to the step's keys, in every second band from the FIRST."""
-    LAYOUT: gl.constexpr = by_fours(32)
+    LAYOUT: gl.constexpr = _by_lines()
     keys, seen = indexed_keys(
         call, rows.place, rows.whole.last - 1 - index, gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     )
@@ -206,6 +213,7 @@ def _add_to_keys(
             part = values.index(band).slice(32 * half, 32, dim=1)
             product = gl.zeros([64, 32], gl.float32, result_layout(32))
             product = warpgroup_mma(weights.permute((1, 0)), part, product, use_acc=False, is_async=True)
-            product = gl.convert_layout(warpgroup_mma_wait(0, deps=[product]) * factor, LAYOUT)
+            product = gl.convert_layout(warpgroup_mma_wait(0, deps=[product]) * factor, by_fours(32))
+            product = gl.convert_layout(product, LAYOUT)  # Triton would do both swaps at once through shared memory.
             channels = 64 * band + 32 * half + gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :]
             store_rows(total, origin, keys[:, None], channels, seen[:, None], product, True)
