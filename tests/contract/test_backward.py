@@ -1,5 +1,6 @@
 """attention_backward: the gradients from a given output and LSE."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -135,6 +136,17 @@ def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
     want = differentiate(lambda q: reference.attention(q, k, v, **options), {"q": q.double()}, dout, dlse)
     got = run(q, k, v, dout, dlse, deterministic=extra == "deterministic", **options)
     assert_within("dq", got["dq"], want["dq"], 8 * UNIT[q.dtype])
+
+
+@pytest.mark.parametrize(("keys", "period"), [(96, 3), (128, 2), (256, 4)])
+def test_dq_under_a_mask_with_a_period(backend, keys, period):
+    """At one phase or another, it hides every one of 32 evenly spaced keys."""
+    q, dout = backend.randn(2, 1, 16, 1, 64, dtype=torch.bfloat16)
+    k, v = backend.randn(2, 1, keys, 1, 64, dtype=torch.bfloat16) + 8
+    for phase in range(period):
+        mask = torch.arange(keys, device=q.device) % period == phase
+        want = differentiate(partial(reference.attention, k=k, v=v, mask=mask), {"q": q.double()}, dout)
+        assert_within("dq", run(q, k, v, dout, mask=mask)["dq"], want["dq"], 12 * UNIT[q.dtype], f"phase {phase}")
 
 
 @pytest.mark.parametrize("dim", [64, 256])

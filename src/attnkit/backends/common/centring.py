@@ -53,8 +53,10 @@ def centring_of(problem: Problem, dv: View | None, width: int) -> Centring | Non
 
 @triton.jit
 def _spread(start: tl.tensor, span: tl.tensor) -> tuple:
-    """[SAMPLE, 1]: evenly spaced keys, and whether there are any."""
-    keys = start + ((2 * tl.arange(0, SAMPLE)[:, None] + 1).to(tl.int64) * span // (2 * SAMPLE)).to(tl.int32)
+    """[SAMPLE, 1]: a key from each equal part of the span, and whether there are any."""
+    part = tl.arange(0, SAMPLE)[:, None]
+    within = (part * 40503 + 2**15) % 2**16  # By the golden ratio. A mask with a period could hide evenly spaced keys.
+    keys = start + ((part * 2**16 + within).to(tl.int64) * span // (SAMPLE * 2**16)).to(tl.int32)
     return keys, keys * 0 < span
 
 
@@ -72,7 +74,7 @@ def shows_offset(k: Strided, sequence: Sequence, kv_head: tl.tensor, D: tl.const
 def key_centre(
     centring: Centring, sequence: Sequence, kv_head: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, columns: tl.tensor
 ) -> tl.tensor:
-    """[1, n]: the mean of some keys, evenly spaced over those that ROWS queries from `row` can see."""
+    """[1, n]: the mean of some keys, spread over those that ROWS queries from `row` can see."""
     start, reach = tl.maximum(sequence.key_start, row + sequence.behind), tl.minimum(row + ROWS, sequence.queries)
     end = tl.minimum(sequence.key_end, reach + sequence.ahead)
     start = tl.where(end == reach + sequence.ahead, tl.maximum(start, end - RECENT), start)
