@@ -94,6 +94,7 @@ CALLS = {
     "lists": lambda: (128, torch.bfloat16, {"sparsity": lists()}),
     "blocks-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),
     "crowded": lambda: (128, torch.bfloat16, terms() | {"sparsity": ranges()}),
+    "large-terms": lambda: (64, torch.bfloat16, {"bias": empty(S, S, dtype=torch.float32), "mask": empty(S, S)}),
     "lists-terms": lambda: (64, torch.bfloat16, terms() | {"sparsity": lists()}),
     "pair": lambda: (32, torch.bfloat16, {"bias": empty(H, S, S), "mask": empty(B, 1, 1, S, dtype=torch.bool)}),
     "wide-terms": lambda: (192, torch.bfloat16, terms() | {"sparsity": blocks(64, 128)}),

@@ -95,8 +95,8 @@ def test_hopper_serves_with_kernels_of_its_own(call, names):
     assert all(0 < 2 * kernel["waits"] < kernel["products"] for kernel in kernels), kernels
 
 
-@pytest.mark.parametrize("call", ["narrow-values", pytest.param("crowded", marks=pytest.mark.slow)])
-def test_hopper_keeps_its_operands_and_fits_beside_a_pattern(call):
+@pytest.mark.parametrize("call", ["narrow-values", "large-terms", pytest.param("crowded", marks=pytest.mark.slow)])
+def test_hopper_keeps_its_operands_and_fits_beside_patterns_and_terms(call):
     assert "hopper_backward" in {kernel["name"] for kernel in compiled("sm_90", "hopper", call)}
 
 

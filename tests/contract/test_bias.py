@@ -71,3 +71,11 @@ def test_only_one_input_needs_a_gradient(backend):
         leaf = inputs[name].detach().requires_grad_()
         attnkit.attention(**inputs | {name: leaf}).backward(dout)
         assert_same({name: leaf.grad}, {name: want[f"d{name}"]})
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128])
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float16])
+def test_an_fp32_bias_beside_a_mask(backend, dim, mask_dtype):
+    """Hopper's shared memory does not hold both at every head size."""
+    bias, mask = backend.randn(70, 144, dtype=float32), backend.coins(70, 144).to(mask_dtype)
+    check(*backend.qkv(Shape(1, 70, 144, 2, 2), dim=dim), bias=bias, mask=mask)

@@ -92,7 +92,7 @@ BACKWARD = {
 BANDED_BACKWARD = BackwardTiles(128, 2, 64, 2, bands=3)
 BACKWARD_WITH_TERMS = BACKWARD | {
     32: BackwardTiles(128, 2, 32, 4, held=1, term_room=6),
-    64: BackwardTiles(128, 3, 64, 2, held=1, term_room=6),
+    64: BackwardTiles(128, 3, 64, 2, held=1, term_room=4),
     128: BackwardTiles(128, 2, 64, 2, term_room=2),
 }
 """A staged mask or bias, or at head size 128 even the rows' `lse_rest`, takes part of the outbox's memory."""
