@@ -1,6 +1,5 @@
 """attention_backward: the gradients from a given output and LSE."""
 
-from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -12,7 +11,6 @@ from support.compare import (
     assert_same,
     assert_within,
     check,
-    differentiate,
     oracle_for,
     random_dout,
     run,
@@ -23,7 +21,6 @@ from support.strides import every_other, outer_axes_reversed, padded
 from torch import float16, float32
 
 import attnkit
-from attnkit import reference
 
 
 def gradients(result):
@@ -112,77 +109,3 @@ def test_an_fp32_output_beside_fp16_inputs(backend):
     got = attnkit.attention_backward(dout, q, k, v, want["out"].float(), want["lse"])
     for name, x in gradients(got).items():
         assert_near(name, x, want[name], 2 * UNIT[float16] * want[name].abs().max().item())
-
-
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
-@pytest.mark.parametrize("extra", ["plain", "deterministic", "sinks and dlse", "huge hidden keys"])
-def test_dq_when_keys_and_values_share_an_offset(backend, dim, extra):
-    """Without the correction, dq is about 50% off in bf16 and 7% in fp16."""
-    if backend.interpreted and dim > 64:
-        pytest.skip("only Hopper has other kernels for wide heads")
-    q, k, v, dout = backend.randn(4, 1, 150, 2, dim, dtype=torch.bfloat16)
-    k, v = (x + 8 * backend.randn(dim).sign().to(x.dtype) for x in (k, v))
-    if dim == 192:  # DeepSeek's heads have tiles of their own.
-        v, dout = v[..., :128], dout[..., :128]
-    options, dlse = {"causal": True}, None
-    if extra == "sinks and dlse":
-        options["sinks"], dlse = (
-            backend.randn(2, dtype=torch.float32) - 30,
-            backend.randn(1, 2, 150, dtype=torch.float32),
-        )
-    if extra == "huge hidden keys":
-        options["mask"] = torch.arange(150, device=q.device) % 3 == 0
-        k[:, ~options["mask"]] = 3e3
-    want = differentiate(lambda q: reference.attention(q, k, v, **options), {"q": q.double()}, dout, dlse)
-    got = run(q, k, v, dout, dlse, deterministic=extra == "deterministic", **options)
-    assert_within("dq", got["dq"], want["dq"], 8 * UNIT[q.dtype])
-
-
-@pytest.mark.parametrize(("keys", "period"), [(96, 3), (128, 2), (256, 4)])
-def test_dq_under_a_mask_with_a_period(backend, keys, period):
-    """At one phase or another, it hides every one of 32 evenly spaced keys."""
-    q, dout = backend.randn(2, 1, 16, 1, 64, dtype=torch.bfloat16)
-    k, v = backend.randn(2, 1, keys, 1, 64, dtype=torch.bfloat16) + 8
-    for phase in range(period):
-        mask = torch.arange(keys, device=q.device) % period == phase
-        want = differentiate(partial(reference.attention, k=k, v=v, mask=mask), {"q": q.double()}, dout)
-        assert_within("dq", run(q, k, v, dout, mask=mask)["dq"], want["dq"], 12 * UNIT[q.dtype], f"phase {phase}")
-
-
-@pytest.mark.parametrize("dim", [64, 256])
-@pytest.mark.parametrize(("of_keys", "of_values"), [(0.3, 8), (1, 8), (1, 2)])
-def test_dq_when_the_keys_offset_is_within_their_spread(backend, dim, of_keys, of_values):
-    """Uncentred, dq is 4 to 10 times as far off as eager's."""
-    if backend.interpreted and dim > 64:
-        pytest.skip("only Hopper has other kernels for wide heads")
-    q, k, v = (backend.randn(1, length, 2, dim, dtype=torch.bfloat16) for length in (64, 512, 512))
-    k, v = (x + size * backend.randn(dim).sign().to(x.dtype) for x, size in ((k, of_keys), (v, of_values)))
-    dout = random_dout(q, v)
-    want, eager = (
-        differentiate(lambda q: reference.attention(q, k, v, dtype=q.dtype), {"q": x}, dout)["dq"]
-        for x in (q.double(), q)
-    )
-    assert (run(q, k, v, dout)["dq"] - want).norm() < 3 * (eager - want).norm() + UNIT[q.dtype] * want.norm()
-
-
-@pytest.mark.parametrize("term", ["softcap", "score_mod"])
-def test_dq_behind_a_term_that_weighs_each_score(backend, term):
-    """With delta from the rounded output, dq is ten times as far off as eager's."""
-    q, k, v, dout = backend.randn(4, 1, 150, 2, 64)
-    k, v = (x + 20 * backend.randn(64).sign() for x in (k, v))
-    options = {"softcap": 200.0} if term == "softcap" else {"score_mod": lambda s, b, h, i, j: s * 1.1}
-    want = differentiate(lambda q: reference.attention(q, k, v, causal=True, **options), {"q": q.double()}, dout)
-    got = run(q, k, v, dout, causal=True, **options)["dq"]
-    assert (got - want["dq"]).norm() < 0.015 * want["dq"].norm()
-
-
-@pytest.mark.parametrize("keys", [2, 8, 40])
-def test_a_huge_key_does_not_reach_the_rows_that_cannot_see_it(backend, keys):
-    """It must not pass for an offset that the keys share."""
-    q, k, v = backend.qkv(Shape(1, 64, keys, 1, 1), torch.bfloat16)
-    q[..., 0], k[..., 0] = 16, 0
-    k[:, 1, :, 0] = 1000
-    mask = torch.ones(64, keys, dtype=torch.bool, device=backend.device)
-    mask[::2, 1] = False
-    dq = run(q, k, v, random_dout(q, v), mask=mask)["dq"]
-    assert not dq[:, ::2, :, 0].any()

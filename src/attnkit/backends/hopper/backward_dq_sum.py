@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkit.backends.common.centring import Centring, centring_of, key_centre
+from attnkit.backends.common.centring import Centring, centring_of, key_centre, sample_keys
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
@@ -140,15 +140,22 @@ def _finish_dq(
     scale *= sequence_verdict(batch, sequence)
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     rows, origin = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None], query_origin(dq, sequence, work.head)
-    offset = stats.CENTRED and has_offset(stats, batch, sequence, work.head)
-    for index in tl.static_range(pieces.COUNT):
-        at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-        flat = tl.load(at, mask=tl.load(pieces.counters + first + index % 2) != 0, other=0.0)
-        columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
-        piece = _in_matrix_order(flat, pieces.WIDTH)
-        if stats.CENTRED and offset:  # With one store for both arms, the piece would change threads in fp32.
-            excess = tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
-            centre = key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns)
-            store_rows(dq, origin, rows, columns, rows < sequence.queries, (piece - excess * centre) * scale)
-        else:
+    if stats.CENTRED and has_offset(stats, batch, sequence, work.head):
+        kv_head, excess = work.head // batch.group, tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
+        keys = sample_keys(centring, sequence, kv_head, work.tile * 64, 64, excess != 0)
+        for index in tl.static_range(pieces.COUNT):
+            piece, columns = _load_piece(sums, pieces, first, index)
+            piece -= excess * key_centre(centring, sequence, kv_head, keys, columns)
             store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)
+    else:  # With one store for both arms, the piece would change threads in fp32.
+        for index in tl.static_range(pieces.COUNT):
+            piece, columns = _load_piece(sums, pieces, first, index)
+            store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)
+
+
+@triton.jit
+def _load_piece(sums: tl.tensor, pieces: Pieces, first: tl.tensor, INDEX: tl.constexpr) -> tuple:
+    """A piece of the tile that starts at piece `first`, and its columns."""
+    at = sums + (first + INDEX) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
+    flat = tl.load(at, mask=tl.load(pieces.counters + first + INDEX % 2) != 0, other=0.0)
+    return _in_matrix_order(flat, pieces.WIDTH), pieces.WIDTH * INDEX + tl.arange(0, pieces.WIDTH)[None, :]

@@ -14,12 +14,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from attnkit.backends.common.faults import sequence_verdict
-from attnkit.backends.common.schedule import Schedule, plane_block
+from attnkit.backends.common.schedule import Schedule
 from attnkit.backends.common.sequences import key_origin
 from attnkit.backends.common.softmax import recompute_p
 from attnkit.backends.common.split_kv import Splitting, heads_in_tile
 from attnkit.backends.common.strided import Strided, store_rows
-from attnkit.backends.hopper.backward_wide_dq import corrected, find_centres
+from attnkit.backends.hopper.backward_wide_dq import corrected
 from attnkit.backends.hopper.channels import FIRST_TURN, arrive, bands, meet, receive, release
 from attnkit.backends.hopper.forward_call import ForwardCall, ForwardShared, call_of, in_tiles, indexed_keys
 from attnkit.backends.hopper.forward_epilogue import store_packed
@@ -38,9 +38,11 @@ from attnkit.backends.hopper.wgmma import (
     row_totals,
     scaled,
     start_scores,
+    tile_width,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, read
+from attnkit.backends.side_kernels.key_centres import centres_by_query, query_centre
 from attnkit.backends.side_kernels.partial_sums import key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import (
     RowStats,
@@ -61,7 +63,7 @@ class Given(NamedTuple):
     dout: Strided
     stats: RowStats
     centres: gl.tensor | None
-    """See `find_centres`. Here there are only as many heads as k has."""
+    """See `centres_by_query`."""
     dq: Strided
     dk: Strided
     """fp32 zeros, like the next."""
@@ -84,8 +86,7 @@ class Own(NamedTuple):
 
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, stats = INDEXED_BACKWARD, prepare_rows(plan, problem, saved, gradients.delta, 64)
-    by_key_head = replace(problem, inputs=problem.inputs._replace(q=problem.inputs.q.narrow(-3, 0, problem.kv_heads)))
-    centres, indices = find_centres(plan, by_key_head, stats._replace(offsets=None), None), problem.inputs.key_indices
+    centres, indices = centres_by_query(plan, problem, tile_width(problem.dim)), problem.inputs.key_indices
     assert indices
     plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)
     problem = replace(problem, inputs=problem.inputs._replace(key_indices=in_order))
@@ -176,9 +177,8 @@ def _sweep(
             known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
             tiles.excess.store(row_totals(excess, known) + known)
         meet(HAS_DS, 256)
-        kv_heads, kv_head = call.batch.heads // call.batch.group, rows.place.head // call.batch.group
-        tile = plane_block(call.batch.query_edges, call.batch.size, call.batch.queries, sequence, kv_heads, kv_head, 64)
-        centre = given.centres + (tile + rows.first // 64).to(gl.int64) * call.D
+        kv_head = rows.place.head // call.batch.group
+        centre = query_centre(given.centres, call.batch, sequence, kv_head, rows.first, call.D)
         dq = corrected(dq, tiles.excess.load(ROW), centre, SPANS)
     factor = call.terms.scale * sequence_verdict(call.batch, sequence) * index_verdict(call, rows.place)
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)

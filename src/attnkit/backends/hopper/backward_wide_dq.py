@@ -6,19 +6,15 @@ which is more than L2 can take. Working out p and dp again costs less, and the r
 
 from typing import NamedTuple
 
-import torch
-import triton
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TensorMap
 
-from attnkit.backends.common.centring import Centring, centring_of, key_centre
 from attnkit.backends.common.faults import sequence_verdict
-from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work
+from attnkit.backends.common.schedule import Schedule
 from attnkit.backends.common.scores import modify_backward, survivors
-from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
+from attnkit.backends.common.sequences import query_origin
 from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.common.strided import Strided, strided
 from attnkit.backends.hopper.channels import FIRST_NAME, open_channel, open_inbox, receive, release, slot
@@ -50,6 +46,7 @@ from attnkit.backends.hopper.wgmma import (
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
+from attnkit.backends.side_kernels.key_centres import centres_by_tile
 from attnkit.backends.side_kernels.row_stats import (
     RowStats,
     excess_origin,
@@ -60,7 +57,7 @@ from attnkit.backends.side_kernels.row_stats import (
 )
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
-from attnkit.runtime.launch import launch, wait_for_previous
+from attnkit.runtime.launch import wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
 
@@ -68,7 +65,7 @@ from attnkit.runtime.view import View
 class Own(NamedTuple):
     stats: RowStats
     centres: gl.tensor | None
-    """See `find_centres`."""
+    """See `centres_by_tile`."""
     dq: Strided
     spans: Spans
     """Those of dq that this launch sums."""
@@ -78,41 +75,12 @@ def plan_dq(
     plan: Plan, problem: Problem, maps: tuple[Descriptor, ...], stats: RowStats, gradients: Gradients[View]
 ) -> None:
     """`maps` are those of q, dout, k and v."""
-    tiles, centres = dq_tiles(problem), find_centres(plan, problem, stats, gradients.dv)
-    dq = strided(gradients.dq, problem.batch_shape, tile_width(problem.dim))
+    tiles, width = dq_tiles(problem), tile_width(problem.dim)
+    centres = centres_by_tile(plan, problem, stats, gradients.dv, width)
+    dq = strided(gradients.dq, problem.batch_shape, width)
     for first in range(0, problem.dim, WIDEST):
         own = Own(stats, centres, dq, constant(spans_from(problem.dim, first)))
         launch_persistent(plan, problem, tiles, call_of(plan, problem, tiles), hopper_dq, *maps, own)
-
-
-def find_centres(plan: Plan, problem: Problem, stats: RowStats, dv: View | None) -> View | None:
-    """(tiles of 64 queries, D), where `centring.py` calls for them. Without `stats.offsets`, for every head."""
-    width = tile_width(problem.dim)
-    if (centring := centring_of(problem, dv, width)) is None:
-        return None
-    schedule = plane_by_plane(problem, problem.heads, problem.queries, 64)
-    centres = plan.empty((schedule.total, width), torch.float32)
-    arguments = (centring, centres, stats, batch_of(problem), schedule, gl.constexpr(width))
-    launch(plan, _find_centres, schedule.total, *arguments, num_warps=4 if width <= 512 else 16)
-    return centres
-
-
-@triton.jit
-def _find_centres(
-    centring: Centring,
-    centres: tl.tensor,
-    stats: RowStats,
-    batch: Batch,
-    schedule: Schedule,
-    D: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_previous(PDL)
-    work, columns = query_work(schedule, batch, tl.program_id(0), 64), tl.arange(0, D)[None, :]
-    sequence = open_sequence(batch, work.sequence)
-    if (work.tile * 64 < sequence.queries) & (stats.offsets is None or has_offset(stats, batch, sequence, work.head)):
-        at = centres + (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * D + columns
-        tl.store(at, key_centre(centring, sequence, work.head // batch.group, work.tile * 64, 64, columns))
 
 
 @gluon.jit

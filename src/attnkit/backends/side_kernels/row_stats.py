@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.centring import is_centred, is_corrected, shows_offset
+from attnkit.backends.common.centring import is_centred, is_corrected, may_hide_keys, outputs_agree, shows_offset
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
@@ -70,7 +70,7 @@ def prepare_rows(
     views = problem.qkv[1:] if centred else problem.qkv[2:] if corrected else ()
     sampled = tuple((strided(x, shape, size := next_power_of_2(x.shape[-1])), tl.constexpr(size)) for x in views)
     arguments = (given, sampled, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
-    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
+    launch(plan, _prepare_rows, schedule.total, *arguments, tl.constexpr(may_hide_keys(problem)), num_warps=8)
     return stats
 
 
@@ -120,6 +120,7 @@ def _prepare_rows(
     terms: Terms,
     schedule: Schedule,
     WIDTH: tl.constexpr,
+    HIDES_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
@@ -160,7 +161,7 @@ def _prepare_rows(
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
         if work.tile == 0:
-            found = 0.0
+            found = outputs_agree(saved.out, sequence, work.head, WIDTH) if HIDES_KEYS else 0.0
             for index in tl.static_range(len(sampled)):
                 found += shows_offset(sampled[index][0], sequence, work.head // batch.group, sampled[index][1])
             tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList, query_walk, tile_of
-from attnkit.backends.common.centring import Centring, centring_of, key_centre
+from attnkit.backends.common.centring import Centring, centring_of, key_centre, sample_keys
 from attnkit.backends.common.dropout import dropped, keep_scale
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
@@ -219,7 +219,7 @@ def _query_tile(
     walk = walk_of(listed, sparse, sequence, head, row, SPAN, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
-    excess = tl.zeros([config.QUERIES, 1], tl.float32)
+    excess, attended = tl.zeros([config.QUERIES, 1], tl.float32), tl.full([config.KEYS], -1, tl.int32)
     if config.TAIL:
         q_tail = _load_queries(x.q, sequence, heads, row, config.D, config.TAIL, config)
         dq_tail = tl.zeros([config.QUERIES, config.TAIL], tl.float32)
@@ -246,6 +246,8 @@ def _query_tile(
             if stats.CENTRED or result is None:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
             if sums is not None:
+                if stats.CENTRED:  # dv cannot tell yet which keys are hidden.
+                    attended = tl.where(tl.max(p, 0) > 0, key + offsets, attended)
                 target = own_sums if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
@@ -261,7 +263,11 @@ def _query_tile(
     if stats.CENTRED or result is None:
         excess += tl.load(excess_origin(stats, batch, sequence, heads) + rows)
     if stats.CENTRED:
-        dq -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
+        if sums is None:
+            sample = sample_keys(centring, sequence, kv_head, row, SPAN, excess != 0)
+        else:
+            sample = attended[:, None]
+        dq -= excess * key_centre(centring, sequence, kv_head, sample, columns)
     live = slots[:, None] < config.HEADS if config.HEADS else rows < sequence.queries
     if result is None:
         tl.store(stats_origin(stats, batch, sequence, heads) + DELTA * stats.stride + rows, delta + excess, mask=live)
@@ -272,7 +278,7 @@ def _query_tile(
         if config.TAIL:
             columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
             if stats.CENTRED:
-                dq_tail -= excess * key_centre(centring, sequence, kv_head, row, SPAN, columns)
+                dq_tail -= excess * key_centre(centring, sequence, kv_head, sample, columns)
             store_rows(result, origin, rows, columns, live, dq_tail * factor)
 
 
