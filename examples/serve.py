@@ -169,12 +169,19 @@ def main() -> None:
     chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
     greedy = {"max_new_tokens": arguments.new_tokens, "do_sample": False, "eos_token_id": tokenizer.eos_token_id}
-    expected = [model.generate(torch.tensor([x], device=device), **greedy)[0, len(x) :].tolist() for x in prompts]
+    greedy |= {"return_dict_in_generate": True, "output_scores": True}
+    generated = [model.generate(torch.tensor([x], device=device), **greedy) for x in prompts]
 
     differing = 0
     for request in serve(Server(model), prompts, arguments.new_tokens, tokenizer.eos_token_id):
         print(f"> {QUESTIONS[request.number]}\n{tokenizer.decode(request.answer, skip_special_tokens=True)}\n")
-        differing += request.answer != expected[request.number]
+        expected = generated[request.number]
+        tokens = expected.sequences[0, len(request.prompt) :].tolist()
+        for at, (ours, theirs, logits) in enumerate(zip(request.answer, tokens, expected.scores, strict=False)):
+            if ours != theirs:
+                print(f"Token {at} differs. generate rates ours {logits[0, ours]} and its own {logits[0, theirs]}.\n")
+                differing += 1
+                break
     if differing:
         raise SystemExit(f"{differing} of {len(prompts)} answers differ from generate's")
     print(f"All {len(prompts)} answers are generate's, token for token.")
