@@ -20,7 +20,6 @@ from attnkit.tools.bench.suites import SUITES
 from attnkit.tools.bench.workloads import Attention, Draw, Softmax, Triangle
 
 CPU = torch.device("cpu")
-EXPLAINED = (Attention, Triangle, BlockSparse, Fp8, Masked, Scored, PickedKeys)
 ON_THE_CPU = ("attnkit", "plain", "ranges", "mask", "eager", "copy", "negate")
 SMALL = Attention(2, 96, 4, 16, causal=True, dtype=torch.float32)
 
@@ -84,8 +83,8 @@ def test_each_kind_of_case_is_checked_and_timed(case):
             continue
         assert result.status == "ok", result.note
         assert result.rate > 0
-        explained = type(case.workload if result.entrant != "plain" else case.plain) in EXPLAINED
-        assert result.backend == ("cpu" if result.ours and explained else None)
+        is_attention = result.ours and not isinstance(case.workload, Softmax | TopK | Building)
+        assert result.backend == ("cpu" if is_attention else None)
 
 
 @pytest.mark.parametrize(

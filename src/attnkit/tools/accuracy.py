@@ -14,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnkit
 from attnkit.tools import system_info
-from attnkit.tools.bench.entrants import backend_name
 from attnkit.tools.exact import exact_attention
 from attnkit.tools.tables import show, show_table
 
@@ -143,7 +142,7 @@ def measure(sample: Sample, device: torch.device, dtype: torch.dtype, backend: s
 
     with attnkit.use_backend(backend) if backend else nullcontext():
         ours = with_gradients(attnkit.attention(q, k, v, causal=causal, scale=scale))
-        served = backend_name(attnkit.explain(q, k, v, causal=causal, scale=scale))
+        served = attnkit.explain(q, k, v, causal=causal, scale=scale).splitlines()[0].removeprefix("backend: ")
 
     query, key, value = (x.transpose(1, 2) for x in leaves)
     grouped = q.shape[2] != k.shape[2]

@@ -39,20 +39,6 @@ class Entrant:
     heads_first: Callable[[Any, Inputs], Forward] | None = None  # `bind` for (B, H, S, D), if that is its own layout
 
 
-def backend_of(forward: Forward) -> str | None:
-    """The back end that serves one of attnkit's calls, if it is one that `explain` covers."""
-    if isinstance(forward, partial) and forward.func is attnkit.attention:
-        return backend_name(attnkit.explain(*forward.args, **forward.keywords))
-    if isinstance(forward, partial) and forward.func is attnkit.triangle_attention:
-        q, k, v, bias, mask = forward.args
-        return backend_name(attnkit.explain(q, k, v, layout="bhsd", bias=bias, mask=mask))
-    return None
-
-
-def backend_name(explanation: str) -> str:
-    return explanation.splitlines()[0].removeprefix("backend: ")
-
-
 def _attnkit(workload: Workload, inputs: Inputs, **extra: Any) -> Forward:
     return workload.call(inputs, **extra)
 

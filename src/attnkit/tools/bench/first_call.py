@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from attnkit.tools.bench.cases import Case, Result
-from attnkit.tools.bench.measure import gradients, record_backend, record_check
+from attnkit.tools.bench.measure import gradients, record_check, recording_backend
 from attnkit.tools.bench.worker import Announce
 from attnkit.tools.bench.workloads import Attention, Draw
 from attnkit.tools.timing import synchronize
@@ -31,7 +31,7 @@ def first_call(case: Case, device: torch.device, budget: float, announce: Announ
         os.environ["TRITON_CACHE_DIR"] = cache
         try:
             start = time.perf_counter()
-            with entrant.context():
+            with entrant.context(), recording_backend(result):
                 forward = entrant.bind(workload, inputs)
                 out = forward()
                 synchronize(device)
@@ -46,7 +46,6 @@ def first_call(case: Case, device: torch.device, budget: float, announce: Announ
                     tensors = other.inputs(Draw(device, gradients=True))
                     gradients(entrant.bind(other, tensors)(), tensors)
                 result.new_cache_entries = len(os.listdir(cache)) - entries
-                record_backend(result, forward)
             record_check(result, workload, {"out": out} | found, expected)
         except Exception as error:
             result.raised(error)

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from attnkit.backends.dispatch import served
 from attnkit.tools import timing
 from attnkit.tools.bench.cases import Case, Phase, Result
 from attnkit.tools.bench.check import check
-from attnkit.tools.bench.entrants import Entrant, backend_of
+from attnkit.tools.bench.entrants import Entrant
 from attnkit.tools.bench.worker import Announce
 from attnkit.tools.bench.workloads import Draw, Expected, Forward, Inputs, Workload
 
@@ -51,7 +52,6 @@ def admit(
         with attempt(entrant, result, device, announce) as finish:
             forwards = [entrant.bind(workload, each) for each in inputs[workload]]
             first = inputs[workload][0]
-            record_backend(result, forwards[0])
             if entrant.checked:
                 record_check(result, workload, _outputs(forwards[0], first, finish), expected[workload])
             if result.status == "ok":
@@ -76,7 +76,6 @@ def weigh_case(case: Case, device: torch.device, budget: float, announce: Announ
             outputs = _outputs(forward, tensors, finish)
             result.added_bytes = torch.cuda.max_memory_allocated(device) - before
             result.peak_bytes = result.added_bytes + _bytes(tensors)
-            record_backend(result, forward)
             record_check(result, workload, outputs, expected[workload])
         torch.cuda.empty_cache()  # the allocator counts a whole cached block, even one larger than was asked for
         return result
@@ -94,9 +93,11 @@ def warm(case: Case, device: torch.device, announce: Announce) -> None:
     torch.cuda.empty_cache()
 
 
-def record_backend(result: Result, forward: Forward) -> None:
-    if result.ours:
-        result.backend = backend_of(forward)
+@contextmanager
+def recording_backend(result: Result) -> Iterator[None]:
+    before = served.copy()
+    yield
+    result.backend = " and ".join(sorted(served - before)) or None
 
 
 def record_check(result: Result, workload: Workload, outputs: dict[str, Tensor], expected: dict[str, Expected]) -> None:
@@ -138,7 +139,7 @@ def attempt(entrant: Entrant, result: Result, device: torch.device, announce: An
 
     announce(entrant.name)
     try:
-        with entrant.context():
+        with entrant.context(), recording_backend(result):
             yield finish
     except Exception as error:
         result.raised(error)
