@@ -140,22 +140,16 @@ def _finish_dq(
     scale *= sequence_verdict(batch, sequence)
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     rows, origin = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None], query_origin(dq, sequence, work.head)
-    if stats.CENTRED and has_offset(stats, batch, sequence, work.head):
-        kv_head, excess = work.head // batch.group, tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
-        keys = sample_keys(centring, sequence, kv_head, work.tile * 64, 64, excess != 0)
-        for index in tl.static_range(pieces.COUNT):
-            piece, columns = _load_piece(sums, pieces, first, index)
-            piece -= excess * key_centre(centring, sequence, kv_head, keys, columns)
+    offset, kv_head = stats.CENTRED and has_offset(stats, batch, sequence, work.head), work.head // batch.group
+    for index in tl.static_range(pieces.COUNT):
+        at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
+        flat = tl.load(at, mask=tl.load(pieces.counters + first + index % 2) != 0, other=0.0)
+        columns = pieces.WIDTH * index + tl.arange(0, pieces.WIDTH)[None, :]
+        piece = _in_matrix_order(flat, pieces.WIDTH)
+        if stats.CENTRED and offset:  # With one store for both arms, the piece would change threads in fp32.
+            excess = tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
+            keys = sample_keys(centring, sequence, kv_head, work.tile * 64, 64, excess != 0)
+            centre = key_centre(centring, sequence, kv_head, keys, columns)
+            store_rows(dq, origin, rows, columns, rows < sequence.queries, (piece - excess * centre) * scale)
+        else:
             store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)
-    else:  # With one store for both arms, the piece would change threads in fp32.
-        for index in tl.static_range(pieces.COUNT):
-            piece, columns = _load_piece(sums, pieces, first, index)
-            store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)
-
-
-@triton.jit
-def _load_piece(sums: tl.tensor, pieces: Pieces, first: tl.tensor, INDEX: tl.constexpr) -> tuple:
-    """A piece of the tile that starts at piece `first`, and its columns."""
-    at = sums + (first + INDEX) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
-    flat = tl.load(at, mask=tl.load(pieces.counters + first + INDEX % 2) != 0, other=0.0)
-    return _in_matrix_order(flat, pieces.WIDTH), pieces.WIDTH * INDEX + tl.arange(0, pieces.WIDTH)[None, :]
