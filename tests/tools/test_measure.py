@@ -83,7 +83,8 @@ def test_each_kind_of_case_is_checked_and_timed(case):
             continue
         assert result.status == "ok", result.note
         assert result.rate > 0
-        is_attention = result.ours and not isinstance(case.workload, Softmax | TopK | Building)
+        workload = case.plain if result.entrant == "plain" else case.workload
+        is_attention = result.ours and not isinstance(workload, Softmax | TopK | Building)
         assert result.backend == ("cpu" if is_attention else None)
 
 
