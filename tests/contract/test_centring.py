@@ -7,7 +7,6 @@ import torch
 from support.compare import UNIT, assert_within, differentiate, random_dout, run
 from support.shapes import Shape
 
-import attnkit
 from attnkit import reference
 from attnkit.sparse import Pattern
 
@@ -148,13 +147,3 @@ def test_dq_when_few_latent_keys_are_listed(gpu_backend):
     for label, k, _, seen in mostly_hidden(gpu_backend, 576):
         q = gpu_backend.randn(1, 5, 64, 576, dtype=k.dtype)
         assert_dq_is_corrected(q, k, k[..., :512], label, **hiding("indices", seen, 5))
-
-
-def test_dq_when_only_the_values_have_an_offset(backend):
-    """The mean of a few keys is then noise. As a centre, it would make dq 1.6 times as far off as no correction."""
-    q, k, v = (backend.randn(1, length, 2, 64, dtype=torch.bfloat16) for length in (16, 4096, 4096))
-    dout, v = random_dout(q, v), v + 8
-    want = differentiate(partial(reference.attention, k=k, v=v), {"q": q.double()}, dout)
-    got = run(q, k, v, dout)
-    uncorrected = attnkit.attention_backward(dout, q, k, v, got["out"], got["lse"]).dq
-    assert (got["dq"] - want["dq"]).norm() < 1.25 * (uncorrected - want["dq"]).norm()

@@ -5,8 +5,8 @@ bits, and its delta comes from a rounded output. The row's *excess* over the kno
 which may be a hundred times what tells the keys apart. So the kernels sum the rounded ds, and take excess * centre from
 dq. Any centre leaves the exact result unchanged. The best is the mean of the keys that the row attends to.
 
-A term such as a softcap weighs each ds, and the sum is no longer known. If the values share an offset, a pass of its
-own then finds the excess before that term, and mends delta by it.
+A term such as a softcap weighs each ds, and the sum is no longer known. There, and where no one centre is good
+enough, `exact_delta.py` mends delta.
 """
 
 from typing import NamedTuple
@@ -31,6 +31,9 @@ EVEN = tl.constexpr(0.55)
 more. A few huge keys, which would harm the rows that cannot see them, give their share of the sample."""
 ALIKE = tl.constexpr(0.7)
 """The correlation of neighbouring outputs that shows an offset. Normal inputs give 1 / e."""
+COARSE = {True: 1 - 2**-10, False: 0.9}
+"""The correlation of outputs from which delta is mended, by whether the keys are centred. Below it, dq keeps within
+three times eager PyTorch's error."""
 
 
 class Centring(NamedTuple):
@@ -47,6 +50,10 @@ def is_corrected(problem: Problem) -> bool:
 
 def is_centred(problem: Problem) -> bool:
     return is_corrected(problem) and problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
+
+
+def may_mend_delta(problem: Problem, out: View) -> bool:
+    return is_corrected(problem) and out.dtype.itemsize == 2
 
 
 def may_hide_keys(problem: Problem) -> bool:
@@ -83,7 +90,7 @@ def _load_keys(x: Strided, sequence: Sequence, kv_head: tl.tensor, keys: tl.tens
 
 @triton.jit
 def shows_offset(x: Strided, sequence: Sequence, kv_head: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """1 if a head's k or v mostly agree in sign: in one channel, or a little in all. Outliers cannot sway that, and
+    """1 if a head's keys mostly agree in sign: in one channel, or a little in all. Outliers cannot sway that, and
     padding with zeros has no say."""
     sample = _load_keys(
         x, sequence, kv_head, _spread(sequence.key_start, sequence.key_end, 0), tl.arange(0, D)[None, :]
@@ -98,10 +105,34 @@ def shows_offset(x: Strided, sequence: Sequence, kv_head: tl.tensor, D: tl.const
 def outputs_agree(out: Strided, sequence: Sequence, head: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """1 if the values that queries attend to share an offset, whatever hides the rest, or if no sampled row tells."""
     origin, columns = query_origin(out, sequence, head), tl.arange(0, D)[None, :]
-    rows = _spread(0, sequence.queries, 0)
+    rows = _spread(tl.minimum(1, sequence.queries - 1), sequence.queries, 0)
     own = load_rows(out, origin, rows, columns, None).to(tl.float32)
     before = load_rows(out, origin, tl.maximum(rows - 1, 0), columns, None).to(tl.float32)
     return tl.where(tl.sum(2 * own * before - ALIKE * (own * own + before * before)) < 0, 0.0, 1.0)
+
+
+@triton.jit
+def is_coarse(
+    out: Strided,
+    sequence: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    BLOCK: tl.constexpr,
+    D: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """Whether a quarter of the outputs sampled from a tile have a near twin, or there are too few to tell."""
+    origin, end = query_origin(out, sequence, head), tl.minimum((tile + 1) * BLOCK, sequence.queries)
+    rows = _spread(tl.maximum(end - max(BLOCK, SAMPLE), 0), end, 0)
+    products, sizes = tl.zeros([SAMPLE, SAMPLE], tl.float32), tl.zeros([SAMPLE, 1], tl.float32)
+    CHUNK: tl.constexpr = min(D, 128)
+    for first in tl.static_range(0, D, CHUNK):
+        sample = load_rows(out, origin, rows, first + tl.arange(0, CHUNK)[None, :], None)
+        products = tl.dot(sample, sample.T, products)
+        sizes += tl.sum(sample.to(tl.float32) * sample.to(tl.float32), 1, keep_dims=True)
+    twins = (2 * products > LIMIT * (sizes + sizes.T)) & (rows != rows.T)
+    votes = tl.sum(4 * tl.max(twins.to(tl.int32), 1, keep_dims=True) - (sizes > 0).to(tl.int32))
+    return (votes > 0) | ((sequence.queries < SAMPLE) & (sequence.key_end - sequence.key_start > SAMPLE))
 
 
 @triton.jit

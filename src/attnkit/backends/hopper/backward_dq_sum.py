@@ -74,7 +74,8 @@ def finish(
     width = sums.shape[1] // stats.BLOCK.value
     centring, result = centring_of(problem, gradients.dv, width), strided(gradients.dq, problem.batch_shape, width)
     arguments = (sums, pieces, stats, batch_of(problem), schedule, centring, result, problem.scale)
-    launch(plan, _finish_dq, schedule.total, *arguments, num_warps=4)
+    registers = 80 if width == 64 else 168  # For 6 or 3 programs on an SM.
+    launch(plan, _finish_dq, schedule.total, *arguments, num_warps=4, maxnreg=registers)
 
 
 @gluon.jit

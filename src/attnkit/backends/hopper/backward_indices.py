@@ -48,9 +48,9 @@ from attnkit.backends.side_kernels.row_stats import (
     RowStats,
     excess_origin,
     load_stats,
-    prepare_rows,
     stats_origin,
 )
+from attnkit.backends.triton.exact_delta import mended_rows
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.view import View
@@ -85,7 +85,7 @@ class Own(NamedTuple):
 
 
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
-    tiles, stats = INDEXED_BACKWARD, prepare_rows(plan, problem, saved, gradients.delta, 64)
+    tiles, stats = INDEXED_BACKWARD, mended_rows(plan, problem, saved, gradients.delta, 64)
     centres, indices = centres_by_query(plan, problem, tile_width(problem.dim)), problem.inputs.key_indices
     assert indices
     plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)

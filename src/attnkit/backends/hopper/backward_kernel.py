@@ -28,10 +28,10 @@ from attnkit.backends.hopper.work_queue import TileCounter, open_queue, tile_cou
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
 from attnkit.backends.side_kernels.partial_sums import head_splits, key_gradient_parts
-from attnkit.backends.side_kernels.row_stats import RowStats, prepare_rows
+from attnkit.backends.side_kernels.row_stats import RowStats
 from attnkit.backends.side_kernels.tile_lists import list_blocks, list_keys, list_padding, list_queries
-from attnkit.backends.triton.backward import mend_delta
 from attnkit.backends.triton.bias_gradient import bias_gradient
+from attnkit.backends.triton.exact_delta import mended_rows
 from attnkit.problem import Gradients, Problem, Saved
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -52,13 +52,11 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
 
     if tiles.piece:
         sums, pieces = open_sums(plan, problem, 64 * tiles.bands if tiles.bands > 1 else width, tiles.piece)
-        stats = prepare_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
-        mend_delta(plan, problem, dout, stats)
+        stats = mended_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, sums_map(sums, pieces), pieces)
         finish(plan, problem, sums, pieces, stats, gradients)
     else:
-        stats = prepare_rows(plan, problem, saved, gradients.delta, 64)
-        mend_delta(plan, problem, dout, stats)
+        stats = mended_rows(plan, problem, saved, gradients.delta, 64)
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, None, None)
         plan_dq(plan, problem, maps(64, dq_tiles(problem).keys), stats, gradients)
     if gradients.dbias is not None:

@@ -9,7 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.centring import is_centred, is_corrected, may_hide_keys, outputs_agree, shows_offset
+from attnkit.backends.common.centring import (
+    COARSE,
+    is_centred,
+    is_coarse,
+    is_corrected,
+    may_mend_delta,
+    outputs_agree,
+    shows_offset,
+)
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
@@ -35,7 +43,7 @@ class RowStats(NamedTuple):
     excess: tl.tensor | None
     """Shaped like a field, for `centring.py`. A row's starts at minus its known sum."""
     offsets: tl.tensor | None
-    """A value for each tile. That of a head's first says whether the head shows an offset."""
+    """A value for each tile. That of a head's first says whether the head shows an offset. Then the `coarse_flags`."""
     BLOCK: tl.constexpr
     FIELDS: tl.constexpr
     CENTRED: tl.constexpr
@@ -51,7 +59,7 @@ def prepare_rows(
     excess, offsets = (buffer.select(fields + at) if corrected else None for at in range(2))
     constants = map(tl.constexpr, (block, fields, centred))
     stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), excess, offsets, *constants)
-    width = next_power_of_2(problem.v_dim)
+    width, key_width = max(next_power_of_2(problem.v_dim), 16), next_power_of_2(problem.dim)
     shape = problem.batch_shape
     given = Saved(
         dout=strided(saved.dout, shape, width),
@@ -67,10 +75,10 @@ def prepare_rows(
     batch, whole = bare_batch(problem), batch_of(problem)
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    views = problem.qkv[1:] if centred else problem.qkv[2:] if corrected else ()
-    sampled = tuple((strided(x, shape, size := next_power_of_2(x.shape[-1])), tl.constexpr(size)) for x in views)
-    arguments = (given, sampled, by_row(delta, shape), stats, cleared, batch, terms, schedule, tl.constexpr(width))
-    launch(plan, _prepare_rows, schedule.total, *arguments, tl.constexpr(may_hide_keys(problem)), num_warps=8)
+    k = strided(problem.inputs.k, shape, key_width) if centred else None
+    sizes = map(tl.constexpr, (width, key_width * centred, COARSE[centred] * may_mend_delta(problem, saved.out)))
+    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *sizes)
+    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
     return stats
 
 
@@ -104,6 +112,12 @@ def has_offset(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tenso
 
 
 @triton.jit
+def coarse_flags(stats: RowStats, schedule: Schedule) -> tl.tensor:
+    """For each of this pass's programs: whether its tile `is_coarse`."""
+    return stats.offsets + schedule.total
+
+
+@triton.jit
 def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     at = query_origin(x, sequence, head) + rows * x.row
     return tl.load(at, mask=rows < sequence.queries, other=0.0).to(tl.float32)
@@ -112,7 +126,7 @@ def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> t
 @triton.jit
 def _prepare_rows(
     saved: Saved,
-    sampled: tl.tuple,
+    k: Strided,
     deltas: Strided,
     stats: RowStats,
     cleared: tl.tuple,
@@ -120,7 +134,8 @@ def _prepare_rows(
     terms: Terms,
     schedule: Schedule,
     WIDTH: tl.constexpr,
-    HIDES_KEYS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    LIKENESS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
@@ -131,6 +146,8 @@ def _prepare_rows(
     work = query_work(schedule, batch, tl.program_id(0), stats.BLOCK)
     sequence = open_sequence(batch, work.sequence)
     if work.tile * stats.BLOCK >= sequence.queries:
+        if LIKENESS > 0:
+            tl.store(coarse_flags(stats, schedule) + tl.program_id(0), 0.0)
         return
     rows = work.tile * stats.BLOCK + tl.arange(0, stats.BLOCK)
     live = rows < sequence.queries
@@ -143,6 +160,9 @@ def _prepare_rows(
             saved.dout, query_origin(saved.dout, sequence, work.head), rows[:, None], columns, live[:, None]
         )
         delta += tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
+    if LIKENESS > 0:
+        coarse = is_coarse(saved.out, sequence, work.head, work.tile, stats.BLOCK, WIDTH, LIKENESS)
+        tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
     lse, known = _load(saved.lse, sequence, work.head, rows), tl.zeros([stats.BLOCK], tl.float32)
@@ -160,8 +180,7 @@ def _prepare_rows(
         known += tl.exp(tl.load(plane(terms.sinks, sequence.batch, work.head)).to(tl.float32) - lse - rest) * delta
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
-        if work.tile == 0:
-            found = outputs_agree(saved.out, sequence, work.head, WIDTH) if HIDES_KEYS else 0.0
-            for index in tl.static_range(len(sampled)):
-                found += shows_offset(sampled[index][0], sequence, work.head // batch.group, sampled[index][1])
-            tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)
+    if stats.CENTRED and work.tile == 0:
+        found = outputs_agree(saved.out, sequence, work.head, WIDTH)
+        found += shows_offset(k, sequence, work.head // batch.group, KEY_WIDTH)
+        tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)

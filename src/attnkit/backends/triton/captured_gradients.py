@@ -25,8 +25,9 @@ from attnkit.backends.common.scores import Terms, open_head, scores_of, slopes_o
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.softmax import recompute_p, score_gradient
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
-from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, prepare_rows, stats_origin
+from attnkit.backends.side_kernels.row_stats import RowStats, load_stats, stats_origin
 from attnkit.backends.side_kernels.tile_lists import list_keys
+from attnkit.backends.triton.exact_delta import mended_rows
 from attnkit.backends.triton.loop_parts import (
     CLEAR,
     Sparse,
@@ -105,7 +106,7 @@ def captured_gradients(plan: Plan, problem: Problem, saved: Saved[View], gradien
 
     tiles = choose_tiles(problem, "dq")
     delta = problem.like_lse(plan.empty(problem.lse_shape, torch.float32))
-    stats = prepare_rows(plan, problem, saved, delta, tiles.owned)
+    stats = mended_rows(plan, problem, saved, delta, tiles.owned)
     schedule = schedule_of(problem, problem.heads, problem.queries, tiles.owned, at_once=2)
     shared = (operands_of(problem, saved.dout), stats, batch_of(problem), terms_of(problem, wanted))
     keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
