@@ -12,7 +12,7 @@ from attnkit.backends.side_kernels.quantise import V_SCALE, scales_at
 
 class Scales(NamedTuple):
     gains: gl.tensor  # (blocks of q, 64)
-    by_head: gl.tensor  # (B, Hk, FIELDS, WIDTH)
+    by_head: gl.tensor  # (B, Hk, ENTRIES, WIDTH)
     WIDTH: gl.constexpr
 
 

@@ -36,7 +36,7 @@ from attnkit.runtime.view import View
 BLOCK = tl.constexpr(64)
 SHARES = tl.constexpr(32)
 """The most programs that survey one head."""
-CENTRE, K_SCALE, V_SCALE, FIELDS = (tl.constexpr(at) for at in range(4))
+CENTRE, K_SCALE, V_SCALE, ENTRIES = (tl.constexpr(at) for at in range(4))
 
 
 class Quantised(NamedTuple):
@@ -51,7 +51,7 @@ class Quantised(NamedTuple):
     gains: View
     """(blocks of q, 64): what a row's products are to be multiplied by."""
     scales: View
-    """(B, Hk, FIELDS, the wider of D and DV), where K_SCALE is the same in each channel."""
+    """(B, Hk, ENTRIES, the wider of D and DV), where K_SCALE is the same in each channel."""
     shifts: View | None
 
 
@@ -105,7 +105,7 @@ def _round(
         for view, target, factor, size in zip(problem.qkv, targets, factors, widths, strict=True)
     )
     heads = problem.batch * problem.kv_heads
-    scales = plan.empty((problem.batch, problem.kv_heads, FIELDS.value, width), torch.float32)
+    scales = plan.empty((problem.batch, problem.kv_heads, ENTRIES.value, width), torch.float32)
     centred = problem.options.fp8 and problem.features <= SHIFTED_SCORES
     batch = batch_of(problem)._replace(right=None, q_offsets=None)
     batch = batch._replace(left=None) if batch.appended is None else batch
@@ -169,7 +169,7 @@ def _survey(call: Rounding, k: Side, v: Side, found: tl.tensor, shares: tl.tenso
 def scales_at(
     scales: tl.tensor, batch: Batch, sequence: Sequence, kv_head: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return scales + (sequence.batch.to(tl.int64) * (batch.heads // batch.group) + kv_head) * (FIELDS * WIDTH)
+    return scales + (sequence.batch.to(tl.int64) * (batch.heads // batch.group) + kv_head) * (ENTRIES * WIDTH)
 
 
 @triton.jit

@@ -78,7 +78,7 @@ def prepare_rows(
     k = strided(problem.inputs.k, shape, key_width) if centred else None
     sizes = map(tl.constexpr, (width, key_width * centred, COARSE[centred] * may_mend_delta(problem, saved.out)))
     arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *sizes)
-    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=8)
+    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=4)
     return stats
 
 
@@ -150,7 +150,7 @@ def _prepare_rows(
             tl.store(coarse_flags(stats, schedule) + tl.program_id(0), 0.0)
         return
     rows = work.tile * stats.BLOCK + tl.arange(0, stats.BLOCK)
-    live = rows < sequence.queries
+    live, lse = rows < sequence.queries, _load(saved.lse, sequence, work.head, rows)
     CHUNK: tl.constexpr = min(WIDTH, 128)
     delta = tl.zeros([stats.BLOCK], tl.float32)
     for first in tl.static_range(0, WIDTH, CHUNK):
@@ -165,7 +165,7 @@ def _prepare_rows(
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
-    lse, known = _load(saved.lse, sequence, work.head, rows), tl.zeros([stats.BLOCK], tl.float32)
+    known = tl.zeros([stats.BLOCK], tl.float32)
     shift, rest = tl.where(live, shift_of(lse, terms), float("inf")), 0.0
     if saved.dlse is not None:
         known = _load(saved.dlse, sequence, work.head, rows)
