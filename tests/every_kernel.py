@@ -111,6 +111,13 @@ def trained(dim, value_dim, shape=SHAPE):
     train(attnkit.attention, q, k + 4, v, causal=True)
 
 
+def diffuse(backend):
+    """Even attention over values with an offset, so that delta is mended."""
+    q, k, v = GPU.qkv(SHAPE)
+    with attnkit.use_backend(backend):
+        train(attnkit.attention, q / 8, k, v + 8, sinks=GPU.randn(4, dtype=torch.float32))
+
+
 def bits():
     """From many ranges, and from a mask."""
     starts = torch.randint(300, (2, 1, 181, 5), device=GPU.device)
@@ -142,7 +149,7 @@ CASES["pages"], CASES["gathered"] = partial(serving, 16, num_splits=3), partial(
 CASES["e4m3"] = partial(serving, 16, torch.float8_e4m3fn, descale=(None, 0.5, 0.5))
 for name in ("hopper", "triton"):
     CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (terms, packed, blocks, derivatives)}
-    CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (programmed, partial_tiles)}
+    CASES |= {f"{name}-{case.__name__}": partial(case, name) for case in (programmed, partial_tiles, diffuse)}
     CASES[f"{name}-fp8"] = partial(attend, name, 128, precision="fp8")
     for size in (64, 128, 256):
         CASES[f"{name}-{size}"] = partial(attend, name, size, causal=True)

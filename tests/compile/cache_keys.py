@@ -17,6 +17,9 @@ def main(order="forward"):
     triton.compile = lambda source, *_: source.hash()
     steps = [step for backend in CALLS for call in CALLS[backend] for step in launches(CARDS["sm_90"], backend, call)]
     keys = [(step.kernel.__name__, step.compiled) for step in (steps[::-1] if order == "reverse" else steps)]
+    for step in steps:  # Triton sorts the constants that share a name by their modules' addresses.
+        found = {(name, repr(x)) for (name, _), (x, _) in step.kernel.used_global_vals.items() if hasattr(x, "value")}
+        assert len(found) == len(dict(found)), sorted(found)
     print(json.dumps(sorted(keys)))
 
 
