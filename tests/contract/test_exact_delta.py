@@ -58,6 +58,14 @@ def test_each_query_sees_a_cluster_of_its_own(backend, queries, count):
     assert_dq_beats_eager(q, k, v, mask=rows[:, None] == columns)
 
 
+def test_two_documents_with_offsets_of_their_own(backend):
+    """That of the values is well within their spread, so the outputs are less alike."""
+    k, v = (torch.cat([clusters(backend, 1, 640, 64, size) for _ in range(2)], 1) for size in (6, 0.7))
+    q = backend.randn(1, 64, 1, 64, dtype=k.dtype)
+    rows, columns = (torch.arange(x.shape[1], device=q.device) < x.shape[1] // 2 for x in (q, k))
+    assert_dq_beats_eager(q, k, v, mask=rows[:, None] == columns)
+
+
 def test_with_sinks_and_a_gradient_of_the_lse(backend):
     q, k, v = two_kinds(backend, 70, 700)
     dlse = 0.1 * to_rows(backend.randn(*q.shape[:-1], dtype=torch.float32), "bshd").contiguous()

@@ -31,9 +31,8 @@ EVEN = tl.constexpr(0.55)
 more. A few huge keys, which would harm the rows that cannot see them, give their share of the sample."""
 ALIKE = tl.constexpr(0.7)
 """The correlation of neighbouring outputs that shows an offset. Normal inputs give 1 / e."""
-COARSE = {True: 1 - 2**-10, False: 0.9}
-"""The correlation of outputs from which delta is mended, by whether the keys are centred. Below it, dq keeps within
-three times eager PyTorch's error."""
+SAME_KEYS = PLAIN | RANGES | DROPOUT | {"sinks", "batch_invariant"}
+"""Under these, neighbouring queries choose among nearly the same keys, by q . k alone."""
 
 
 class Centring(NamedTuple):
@@ -56,9 +55,19 @@ def may_mend_delta(problem: Problem, out: View) -> bool:
     return is_corrected(problem) and out.dtype.itemsize == 2
 
 
+def twin_likeness(problem: Problem) -> float:
+    """The correlation of outputs at which dq's error nears three times eager PyTorch's.
+
+    It is lower where a term can send each query to keys far from the centre, or where there is no centre.
+    """
+    mask = problem.inputs.mask
+    padding = {"bool_mask"} if mask and not mask.step(-2) else set()
+    return 1 - 2**-10 if problem.features - padding <= SAME_KEYS else 1 - 2**-6
+
+
 def may_hide_keys(problem: Problem) -> bool:
     """Within a query's range."""
-    return not problem.features <= PLAIN | RANGES | DROPOUT | {"sinks", "softcap", "alibi_slopes", "batch_invariant"}
+    return not problem.features <= SAME_KEYS | {"softcap", "alibi_slopes"}
 
 
 def centring_of(problem: Problem, dv: View | None, width: int) -> Centring | None:

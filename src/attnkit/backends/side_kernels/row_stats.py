@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import (
-    COARSE,
     is_centred,
     is_coarse,
     is_corrected,
     may_mend_delta,
     outputs_agree,
     shows_offset,
+    twin_likeness,
 )
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
@@ -76,7 +76,7 @@ def prepare_rows(
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
     k = strided(problem.inputs.k, shape, key_width) if centred else None
-    sizes = map(tl.constexpr, (width, key_width * centred, COARSE[centred] * may_mend_delta(problem, saved.out)))
+    sizes = map(tl.constexpr, (width, key_width * centred, twin_likeness(problem) * may_mend_delta(problem, saved.out)))
     arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *sizes)
     launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=4)
     return stats

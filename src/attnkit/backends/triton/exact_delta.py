@@ -38,11 +38,12 @@ def mended_rows(
     if not may_mend_delta(problem, saved.out):
         return stats
     tiles = choose_tiles(problem, "dq")
-    tiles = tiles._replace(stages=min(tiles.stages, 2))  # For two programs on an SM.
+    tiles = tiles._replace(stages=min(tiles.stages, 2))  # For `at_once` programs on an SM.
     if tiles.owned > block:
         tiles = tiles._replace(owned=block, warps=4)
     schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
-    wave = 2 * problem.machine.processors - 1  # Odd, so that no program meets only the longest tile of each head.
+    at_once = 3 if max(problem.dim, problem.v_dim) <= 64 else 2
+    wave = at_once * problem.machine.processors - 1  # Less one, or a program might get each head's longest tile.
     programs = most(least(schedule.total, wave), cdiv(schedule.total, MOST_TILES.value))
     uncentred = stats._replace(CENTRED=tl.constexpr(False))
     shared = (operands_of(problem, saved.dout), uncentred, batch_of(problem), terms_of(problem))
