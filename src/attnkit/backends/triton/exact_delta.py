@@ -17,10 +17,10 @@ from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
 from attnkit.backends.side_kernels.row_stats import RowStats, coarse_flags, prepare_rows
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.backward_dq import query_tile
-from attnkit.backends.triton.loop_parts import Sparse, lists_of
+from attnkit.backends.triton.loop_parts import WHOLE, Sparse, lists_of
 from attnkit.backends.triton.operands import Config, Operands, launch_options, operands_of, query_tiling
 from attnkit.backends.triton.tuning import choose_tiles
-from attnkit.problem import Problem, Saved
+from attnkit.problem import PLAIN, RANGES, Problem, Saved
 from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.sizes import cdiv, least, most
@@ -41,6 +41,9 @@ def mended_rows(
     tiles = tiles._replace(stages=min(tiles.stages, 2))  # For `at_once` programs on an SM.
     if tiles.owned > block:
         tiles = tiles._replace(owned=block, warps=4)
+    config = query_tiling(problem, tiles)[0]
+    if not (problem.gathers or problem.features <= PLAIN | RANGES):  # One loop takes half as long to compile.
+        config = config._replace(FIRST_PART=WHOLE, LAST_PART=tl.constexpr(WHOLE.value + 1))
     schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
     at_once = 3 if max(problem.dim, problem.v_dim) <= 64 else 2
     wave = at_once * problem.machine.processors - 1  # Less one, or a program might get each head's longest tile.
@@ -48,14 +51,7 @@ def mended_rows(
     uncentred = stats._replace(CENTRED=tl.constexpr(False))
     shared = (operands_of(problem, saved.dout), uncentred, batch_of(problem), terms_of(problem))
     listed = list_keys(plan, problem, tiles.streamed) if problem.sparse else None  # Padding's list would cost a launch.
-    arguments = (
-        *shared,
-        listed,
-        lists_of(problem),
-        partial_tiles_of(problem),
-        schedule,
-        query_tiling(problem, tiles)[0],
-    )
+    arguments = (*shared, listed, lists_of(problem), partial_tiles_of(problem), schedule, config)
     launch(plan, portable_delta, programs, *arguments, **launch_options(tiles))
     return stats
 
