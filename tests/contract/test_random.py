@@ -24,6 +24,7 @@ from support.serving import check_packed, latent_step, trees
 from support.shapes import Packing, Shape
 from support.strides import ALIGNED, UNALIGNED, aligned_pitch
 
+import attnkit
 from attnkit.runtime.machine import machine_of
 from attnkit.runtime.plan import Plan
 from attnkit.sparse import Pattern
@@ -151,7 +152,11 @@ def check_fp8(q, k, v, *, dout, lse_gradient, **options):
     # The sum that makes a sink's or a shared bias's gradient may cancel to less than its terms' errors.
     assert all(got.pop(name).isfinite().all() for name in ("dbias", "dsinks") if name in got), rule["label"]
     assert not got.pop("lse").isnan().any(), rule["label"]
-    assert_accurate(got, oracle_for(q, k, options), inputs, dout, **rule)
+    oracle = oracle_for(q, k, options)
+    assert_accurate({"out": got["out"]}, oracle, inputs, dout, **rule)
+    # The backward takes its delta from a forward of its own, in 16 bits.
+    got["out"] = attnkit.attention(q, k, v, **options | {"out_dtype": None})
+    assert_accurate(got, oracle, inputs, dout, **rule)
 
 
 def check_learned(q, k, v, *, dout, lse_gradient, **options):
