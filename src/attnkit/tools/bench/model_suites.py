@@ -39,6 +39,7 @@ def _models() -> Iterator[Case]:
     for name in ("llm llama", "unet sdxl"):
         trained = replace(DENSE[name], key_offset=2.0)
         yield Case(trained, "backward", (e.ATTNKIT, e.PLAIN, e.FA4), DENSE[name], model=name)
+        yield Case(replace(DENSE[name], value_offset=4.0), "backward", (e.ATTNKIT, e.PLAIN), DENSE[name], model=name)
     sentences = random.Random(0).choices(range(8, 129), k=1024)
     others = {
         "llm gemma": (Attention(1, 8192, 16, 256, causal=True, group=2), FUSED),
@@ -72,6 +73,7 @@ SUITES = (
             Ratio("77 keys, forward / sdpa", ("sdpa",), 1.0, topic="cross", phase="forward"),
             Ratio("keys with an offset, backward / without", ("plain",), topic="offset"),
             Ratio("keys with an offset, backward / FA4", ("fa4",), topic="offset"),
+            Ratio("outputs that are alike, backward / without", ("plain",), topic="alike"),
             Ratio("packed / the best peer", (), topic="packed"),
             Ratio("every case / the best peer", ()),
         ),

@@ -131,6 +131,7 @@ class Attention:
     heads_first: bool = False  # stored as (B, H, S, D)
     value_size: int | None = None  # if not `head_size`
     key_offset: float = 0.0  # added to all of k. A trained model's keys have one, and the backward then centres them
+    value_offset: float = 0.0  # added to all of v. The backward then mends delta
 
     @property
     def label(self) -> str:
@@ -154,6 +155,7 @@ class Attention:
             "bias": self.bias,
             "padding": self.padding_mask,
             "offset": self.key_offset,
+            "alike": self.value_offset,
             str(self.dtype).removeprefix("torch."): self.dtype != torch.bfloat16,
         }
         return " ".join(word for word, present in words.items() if present)
@@ -184,8 +186,9 @@ class Attention:
         value_size = self.value_size or self.head_size
         shapes = {"q": (*queries, self.head_size), "k": (*keys, self.head_size), "v": (*keys, value_size)}
         made = {name: draw.leaf(tokens(*shape)) for name, shape in shapes.items()}
-        if self.key_offset:
-            made["k"] = draw.leaf(made["k"].detach() + self.key_offset)
+        for name, offset in (("k", self.key_offset), ("v", self.value_offset)):
+            if offset:
+                made[name] = draw.leaf(made[name].detach() + offset)
         made["dout"] = tokens(*queries, value_size)
         if self.packed:
             made["cu_seqlens_q"] = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=draw.device)
