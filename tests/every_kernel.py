@@ -115,7 +115,7 @@ def diffuse(backend):
     """Even attention over values with an offset, so that delta is mended."""
     q, k, v = GPU.qkv(SHAPE)
     with attnkit.use_backend(backend):
-        train(attnkit.attention, q / 8, k, v + 8, sinks=GPU.randn(4, dtype=torch.float32))
+        train(attnkit.attention, q / 2**14, k, v + 8, sinks=GPU.randn(4, dtype=torch.float32))
 
 
 def bits():

@@ -137,6 +137,8 @@ class Outputs(NamedTuple, Generic[T]):
     """Where `Problem.additive`: what rounding took from the LSE, or 0 in an empty row. Near -1e9 it takes log(sum)."""
     row_max: T | None = None
     """Under `Options.row_maxima`: each row's largest logit."""
+    out_rest: T | None = None  # (..., H, Sq, rest_width(Dv)) int8
+    """Under `Options.keeps_rest`: what rounding took from the output. See `backends/common/out_rest.py`."""
 
 
 class Saved(NamedTuple, Generic[T]):
@@ -147,6 +149,7 @@ class Saved(NamedTuple, Generic[T]):
     lse: T
     dlse: T | None = None
     lse_rest: T | None = None
+    out_rest: T | None = None
 
 
 class Gradients(NamedTuple, Generic[T]):
@@ -217,13 +220,15 @@ class Options(NamedTuple):
     """A row's results depend on nothing but its own query, keys and values. See `backends/common/fixed_splits.py`."""
     only_first: bool = False
     """Nobody reads a forward's LSE, so it may be written anywhere, and need not be exact."""
+    keeps_rest: bool = False
+    """A forward also writes `Outputs.out_rest`, since the kernels' backward will follow."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
 # leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
 PLAIN = frozenset(
     {"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend", "whole_rows"}
-    | {"v_in_k", "only_first"}
+    | {"v_in_k", "only_first", "keeps_rest"}
 )
 RANGES = frozenset(
     {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}
@@ -414,6 +419,11 @@ def is_additive(inputs: dict[str, Any], options: dict[str, Any]) -> bool:
         or options.get("score_mod") is not None
         or (mask is not None and mask.dtype != torch.bool)
     )
+
+
+def rest_width(v_dim: int) -> int:
+    """Rows are padded to 16 bytes, so that kernels can move them in vectors."""
+    return (v_dim + 15) // 16 * 16
 
 
 def bits_shape(slots: int) -> Shape:

@@ -118,14 +118,19 @@ CALLS = {
 }
 
 
+RESULTS = ("out", "lse", "lse_rest", "out_rest")
+
+
 def training_plans(machine, backend, q, kv, v=None, found=None, **given):
     """`found` has the settings that an operator would find when it runs."""
     tensors, settings = parse(q, kv, kv if v is None else v, given)
     tensors, settings = operators.as_planned(tensors, settings)
-    plans = [plan_for(planner.forward, tensors, settings := settings | (found or {}) | {"backend": backend}, machine)]
+    settings |= (found or {}) | {"backend": backend}
+    tracked = settings | operators.forward.derivative.asks(tensors, settings)
+    plans = [plan_for(planner.forward, tensors, tracked, machine)]
     if "fp8" in settings:
         return plans
-    saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
+    saved = dict(zip(RESULTS, rules.fake_forward(tensors, tracked), strict=True))
     saved = {name: x for name, x in saved.items() if x is not None} | {"dout": saved["out"]}
     plans.append(
         plan_for(planner.backward, tensors | saved, settings | {"want_dbias": True, "whole_rows": True}, machine)
@@ -140,7 +145,7 @@ def training_plans(machine, backend, q, kv, v=None, found=None, **given):
 
 def derivative_plans(machine, backend, q, **given):
     tensors, settings = operators.as_planned(*parse(q, q, q, given))
-    saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
+    saved = dict(zip(RESULTS, rules.fake_forward(tensors, settings), strict=True))
     tensors |= {f"tangent_{name}": tensors[name] for name in Tangents._fields if name in tensors}
     saved = {name: x for name, x in saved.items() if x is not None}
     return [

@@ -133,8 +133,8 @@ def draw_call(rng, backend, features, dtype, dims, stores, pattern, share=1):
     options["scale"] = rng.choice([None, rng.uniform(0.3 if backend.on_gpu else -1.5, 1.5) * dims[0] ** -0.5])
     if "offset" in features:
         k += 2 * backend.randn(dims[0]).sign()
-        if torch.rand(()) < 0.5:  # Even attention over values with an offset, for which delta is mended.
-            q, v = q / 8, v + 8
+        if torch.rand(()) < 0.5:  # Even attention over values with an offset. The more even has its delta mended.
+            q, v = q / (8 if torch.rand(()) < 0.5 else 2**13), v + 8
     if "far_above" in features:
         lift_a_key(rng, q, k, options)
     q, k, v, dout = (rng.choice(stores)(x) for x in (q, k, v, random_dout(q, v)))

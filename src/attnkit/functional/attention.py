@@ -85,7 +85,7 @@ def attend_with_maxima(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Attent
     """For the drop-ins: the output, the LSE, and each row's largest logit, which has no gradient."""
     tensors, settings = parse(q, k, v, options)
     _require_rng_state(tensors, settings)
-    out, lse, _, row_max = operators.forward_with_maxima(tensors, settings)
+    out, lse, *_, row_max = operators.forward_with_maxima(tensors, settings)
     return out, lse, row_max
 
 
@@ -125,7 +125,7 @@ def _lost_digits(tensors: Tensors, settings: Settings, saved: Tensors) -> Tensor
     Another forward finds it for the rows that have no other keys. For the others it is gone, so where it matters and
     the row has a gradient, that is NaN.
     """
-    out, lse, rest = operators.forward(tensors, settings)
+    out, lse, rest, _ = operators.forward(tensors, settings)
     for name, like in (("out", out), ("dout", out), ("lse", lse)):
         if saved[name].shape != like.shape or saved[name].device != like.device:
             return rest  # The backward says what is wrong.

@@ -133,7 +133,7 @@ def attend_paged(
     if settings.get("dropout_p") or "fp8" in settings or "block_q" in settings:
         raise ValueError("block_table is given with dropout_p, precision or sparsity; pages take none of them")
     refuse_gradients("attention with a block_table", tensors.values())
-    out, lse, _ = operators.forward(tensors, settings)
+    out, lse, *_ = operators.forward(tensors, settings)
     return out, lse
 
 
@@ -142,7 +142,7 @@ def attend_split(
 ) -> tuple[Tensor, Tensor]:
     """`attention` with a given number of KV splits, for the drop-ins."""
     tensors, settings = parse(q, k, v, options)
-    out, lse, _ = operators.forward(tensors, settings | {"num_splits": _splits(num_splits)})
+    out, lse, *_ = operators.forward(tensors, settings | {"num_splits": _splits(num_splits)})
     return out, lse
 
 

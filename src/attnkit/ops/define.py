@@ -41,6 +41,8 @@ class Derivative(NamedTuple):
     """Forward mode: from what was saved and the tangents that the inputs have, to the results' tangents."""
     in_one_pass: Callable[[Tensors, Settings, Tensors], tuple[Results, Results] | None] | None = None
     """The same from the inputs themselves, to the results and their tangents. It may decline."""
+    asks: Callable[[Tensors, Settings], Settings] = lambda *_: {}
+    """More settings for a call that `backward` may follow. The schema must take them by keyword."""
 
 
 class Operator:
@@ -112,6 +114,7 @@ class Operator:
         if tracked is None:
             return self._dispatch(tensors, settings)
         if tracked and torch.is_grad_enabled():
+            settings = settings | self.derivative.asks(tensors, settings)
             return _Tracked.apply((self, self.run, tensors, settings), *tensors.values())
         return self.run(tensors, {**settings, "only_first": True} if only_first else settings)
 
@@ -172,6 +175,8 @@ class Operator:
                 return _Tracked.apply((self, _Found(*found), tensors, settings), *tensors.values())
             if found:
                 return tuple(x if t is None else forward_ad.make_dual(x, t) for x, t in zip(*found, strict=True))
+        if needs_gradient:
+            keywords = keywords | self.derivative.asks(tensors, settings)
         if not (needs_gradient or (modes[1] and internals.may_have_tangents(tensors.values()))):
             return internals.below_autograd(self.op, keys, arguments, keywords, modes)
 

@@ -78,8 +78,12 @@ def ring_attention(
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ProcessGroup, steps: Schedule, options: Options, *inputs: Any) -> tuple[Tensor, ...]:
-        out, lse, lse_rest, _ = _forward(group, steps, options, Inputs._make(inputs))
-        ctx.save_for_backward(*inputs, out, lse, lse_rest)
+        own: Inputs[Tensor] = Inputs._make(inputs)
+        exact, lse, lse_rest, *_ = _forward(group, steps, options, own)
+        out = exact.to(options.out_dtype or own.q.dtype)
+        # What rounding took from the output would reach dq through delta, magnified by any offset that the keys share.
+        out_rest = (exact - out).to(out.dtype) if out.itemsize == 2 and any(ctx.needs_input_grad) else None
+        ctx.save_for_backward(*inputs, out, lse, lse_rest, out_rest)
         ctx.set_materialize_grads(False)
         ctx.call = group, steps, options
         return out, lse
@@ -88,9 +92,10 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("ring_attention does not offer a double backward, which create_graph asks for")
-        *inputs, out, lse, lse_rest = ctx.saved_tensors
+        *inputs, out, lse, lse_rest, out_rest = ctx.saved_tensors
         group, steps, options = ctx.call
         dout = torch.zeros_like(out) if dout is None else dout
+        out = out if out_rest is None else out.float() + out_rest
         # The settings that held in the forward, and not those around the call to backward.
         backend = use_backend(options.backend) if options.backend else contextlib.nullcontext()
         with backend, torch.autocast(out.device.type, enabled=False):
@@ -117,14 +122,13 @@ def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inp
         for block in blocks:
             rows, columns = block
             keywords = block_options(inputs, options, group.size(), block) | {"out_dtype": exact}
-            out, lse, rest = operators.forward(
+            out, lse, rest, _ = operators.forward(
                 *parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
             )
             part = Outputs(out, lse, rest if additive else None)
             parts[rows.slot] = _merged(parts[rows.slot], part, options.layout) if rows.slot in parts else part
-    outs, lses, rests, _ = zip(*parts.values(), strict=True)
-    out = torch.cat([out.to(options.out_dtype or q.dtype) for out in outs], dim)
-    return Outputs(out, torch.cat(lses, -1), torch.cat(rests, -1) if additive else None)
+    outs, lses, rests, *_ = zip(*parts.values(), strict=True)
+    return Outputs(torch.cat(outs, dim), torch.cat(lses, -1), torch.cat(rests, -1) if additive else None)
 
 
 def _merged(a: Outputs[Tensor], b: Outputs[Tensor], layout: str) -> Outputs[Tensor]:

@@ -32,6 +32,7 @@ TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 TYPE_NAMES = {
     torch.bool: "u8",
     torch.uint8: "u8",
+    torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float8_e4m3fn: "u8",

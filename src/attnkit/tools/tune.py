@@ -65,7 +65,7 @@ def plan_of(trial: Trial, machine: Machine, tensors: Tensors) -> Plan | None:
 def _inputs(head_size: int, device: str) -> Tensors:
     """For both passes. v stands in for dout."""
     q, k, v = (torch.randn(4, LENGTH, 2048 // head_size, head_size, dtype=torch.bfloat16, device=device) for _ in "qkv")
-    out, lse, _ = operators.forward({"q": q, "k": k, "v": v}, CALL)
+    out, lse, *_ = operators.forward({"q": q, "k": k, "v": v}, CALL)
     return {"q": q, "k": k, "v": v, "dout": v, "out": out, "lse": lse}
 
 

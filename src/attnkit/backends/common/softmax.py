@@ -4,6 +4,7 @@ A row's maximum, and the `shift` that the backward subtracts, are in powers of 2
 powers of e where it is not.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.dropout import dropped, keep_scale
+from attnkit.backends.common.out_rest import rest_of, rest_shift
 from attnkit.backends.common.scores import LN2, LOG2E, Terms, descale
 from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.strided import Strided, by_row, plane, store_rows
@@ -31,10 +33,14 @@ class Results(NamedTuple):
     lse: Strided  # (..., H, Sq, 1)
     lse_rest: Strided | None
     row_max: Strided | None
+    out_rest: Strided | None
+    REST_SHIFT: tl.constexpr
 
 
-def results_of(problem: Problem, outputs: Outputs[View], out: Strided | None) -> Results:
-    return Results(out, *(by_row(x, problem.batch_shape) for x in (outputs.lse, outputs.lse_rest, outputs.row_max)))
+def results_of(problem: Problem, outputs: Outputs[View], in_tiles: Callable[[View], Strided]) -> Results:
+    by_rows = (by_row(x, problem.batch_shape) for x in (outputs.lse, outputs.lse_rest, outputs.row_max))
+    rest = outputs.out_rest and in_tiles(outputs.out_rest)
+    return Results(in_tiles(outputs.out), *by_rows, rest, rest_shift(outputs.out.dtype))
 
 
 @triton.jit
@@ -113,9 +119,19 @@ def store_output(
     """The whole epilogue, for an accumulator [M, DV] in plain Triton. `heads` is one head, or one for each row."""
     gain = softmax_epilogue(row_max, row_sum, terms, results, sequence, heads, rows)
     gain *= descale(terms.v_descale, sequence, kv_head)
-    origin = query_origin(results.out, sequence, heads if len(heads.shape) == 0 else heads[:, None])
+    heads, rows = heads if len(heads.shape) == 0 else heads[:, None], rows[:, None]
+    store_out(results, sequence, heads, rows, rows < sequence.queries, out * gain[:, None])
+
+
+@triton.jit
+def store_out(
+    results: Results, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, live: tl.tensor, out: tl.tensor
+) -> None:
     columns = tl.arange(0, out.shape[1])[None, :]
-    store_rows(results.out, origin, rows[:, None], columns, rows[:, None] < sequence.queries, out * gain[:, None])
+    store_rows(results.out, query_origin(results.out, sequence, heads), rows, columns, live, out)
+    if results.out_rest is not None:
+        origin = query_origin(results.out_rest, sequence, heads)
+        store_rows(results.out_rest, origin, rows, columns, live, rest_of(out, results.REST_SHIFT))
 
 
 @triton.jit

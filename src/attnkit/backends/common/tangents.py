@@ -35,7 +35,7 @@ def dual_results(
 ) -> DualResults:
     shape, terms = problem.batch_shape, terms_of(problem)
     return DualResults(
-        results_of(problem, outputs, strided(outputs.out, shape, width)),
+        results_of(problem, outputs, lambda view: strided(view, shape, width)),
         strided(tangents.out, shape, width),
         by_row(tangents.lse, shape),
         broadcast(along.sinks, shape),

@@ -16,15 +16,14 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnkit.backends.common.centring import Centring, centring_of, key_centre, sample_keys
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, plane_count, plane_tiles, query_work
-from attnkit.backends.common.sequences import Batch, batch_of, open_sequence, query_origin
+from attnkit.backends.common.sequences import Batch, bare_batch, open_sequence, query_origin
 from attnkit.backends.common.strided import Strided, store_rows, strided
 from attnkit.backends.hopper.tensor_maps import await_stores
 from attnkit.backends.hopper.versions import barrier
-from attnkit.backends.side_kernels.row_stats import RowStats, excess_origin, has_offset, stats_tile
-from attnkit.problem import Gradients, Problem
+from attnkit.backends.side_kernels.row_stats import RowStats, excess_origin, has_offset, key_centre, stats_tile
+from attnkit.problem import Problem
 from attnkit.runtime.cuda_driver import Descriptor
 from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
@@ -67,13 +66,11 @@ def sums_map(sums: View, pieces: Pieces) -> Descriptor:
     return Descriptor(View(sums.slot, sums.dtype, shape, strides), block, gl.NVMMASharedLayout(0, 32, rank=3))
 
 
-def finish(
-    plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, gradients: Gradients[View]
-) -> None:
+def finish(plan: Plan, problem: Problem, sums: View, pieces: Pieces, stats: RowStats, dq: View) -> None:
     schedule = plane_by_plane(problem, problem.heads, problem.queries, stats.BLOCK.value)
     width = sums.shape[1] // stats.BLOCK.value
-    centring, result = centring_of(problem, gradients.dv, width), strided(gradients.dq, problem.batch_shape, width)
-    arguments = (sums, pieces, stats, batch_of(problem), schedule, centring, result, problem.scale)
+    result = strided(dq, problem.batch_shape, width)
+    arguments = (sums, pieces, stats, bare_batch(problem), schedule, result, problem.scale)
     registers = 80 if width == 64 else 168  # For 6 or 3 programs on an SM.
     launch(plan, _finish_dq, schedule.total, *arguments, num_warps=4, maxnreg=registers)
 
@@ -127,7 +124,6 @@ def _finish_dq(
     stats: RowStats,
     batch: Batch,
     schedule: Schedule,
-    centring: Centring,
     dq: Strided,
     scale: tl.tensor,
     PDL: tl.constexpr,
@@ -141,7 +137,7 @@ def _finish_dq(
     scale *= sequence_verdict(batch, sequence)
     first = (stats_tile(stats, batch, sequence, work.head) + work.tile).to(tl.int64) * pieces.COUNT
     rows, origin = work.tile * stats.BLOCK + tl.arange(0, 64)[:, None], query_origin(dq, sequence, work.head)
-    offset, kv_head = stats.CENTRED and has_offset(stats, batch, sequence, work.head), work.head // batch.group
+    offset = stats.CENTRED and has_offset(stats, batch, sequence, work.head)
     for index in tl.static_range(pieces.COUNT):
         at = sums + (first + index) * (64 * pieces.WIDTH) + tl.arange(0, 64 * pieces.WIDTH)
         flat = tl.load(at, mask=tl.load(pieces.counters + first + index % 2) != 0, other=0.0)
@@ -149,8 +145,7 @@ def _finish_dq(
         piece = _in_matrix_order(flat, pieces.WIDTH)
         if stats.CENTRED and offset:  # With one store for both arms, the piece would change threads in fp32.
             excess = tl.load(excess_origin(stats, batch, sequence, work.head) + rows)
-            keys = sample_keys(centring, sequence, kv_head, work.tile * 64, 64, excess != 0)
-            centre = key_centre(centring, sequence, kv_head, keys, columns)
+            centre = key_centre(stats, batch, sequence, work.head, columns, dq)
             store_rows(dq, origin, rows, columns, rows < sequence.queries, (piece - excess * centre) * scale)
         else:
             store_rows(dq, origin, rows, columns, rows < sequence.queries, piece * scale)

@@ -38,11 +38,9 @@ from attnkit.backends.hopper.wgmma import (
     row_totals,
     scaled,
     start_scores,
-    tile_width,
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, read
-from attnkit.backends.side_kernels.key_centres import centres_by_query, query_centre
 from attnkit.backends.side_kernels.partial_sums import key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import (
     RowStats,
@@ -62,8 +60,6 @@ HAS_P, HAS_DS, DONE = (gl.constexpr(FIRST_TURN.value + at) for at in range(3))
 class Given(NamedTuple):
     dout: Strided
     stats: RowStats
-    centres: gl.tensor | None
-    """See `centres_by_query`."""
     dq: Strided
     dk: Strided
     """fp32 zeros, like the next."""
@@ -86,14 +82,14 @@ class Own(NamedTuple):
 
 def plan_indexed(plan: Plan, problem: Problem, saved: Saved[View], gradients: Gradients[View]) -> None:
     tiles, stats = INDEXED_BACKWARD, mended_rows(plan, problem, saved, gradients.delta, 64)
-    centres, indices = centres_by_query(plan, problem, tile_width(problem.dim)), problem.inputs.key_indices
+    indices = problem.inputs.key_indices
     assert indices
     plan.call(_sort, in_order := plan.empty(indices.shape, indices.dtype), indices)
     problem = replace(problem, inputs=problem.inputs._replace(key_indices=in_order))
     with key_gradient_parts(plan, gradients, 1, summed=True) as parts:
         dout, *results = (in_tiles(view, tiles) for view in (saved.dout, gradients.dq, *parts))
         call = call_of(plan, problem, tiles, Splitting(heads_in_tile(problem, 64), 1, 1))
-        launch_persistent(plan, problem, tiles, call, hopper_indexed, Given(dout, stats, centres, *results))
+        launch_persistent(plan, problem, tiles, call, hopper_indexed, Given(dout, stats, *results))
 
 
 def _sort(result: torch.Tensor, indices: torch.Tensor) -> None:
@@ -177,9 +173,7 @@ def _sweep(
             known = gl.load(excess_origin(given.stats, call.batch, sequence, heads) + rows.first)
             tiles.excess.store(row_totals(excess, known) + known)
         meet(HAS_DS, 256)
-        kv_head = rows.place.head // call.batch.group
-        centre = query_centre(given.centres, call.batch, sequence, kv_head, rows.first, call.D)
-        dq = corrected(dq, tiles.excess.load(ROW), centre, SPANS)
+        dq = corrected(call, rows, given.stats, given.dq, dq, tiles.excess.load(ROW), SPANS)
     factor = call.terms.scale * sequence_verdict(call.batch, sequence) * index_verdict(call, rows.place)
     store_packed(call, rows, given.dq, scaled(dq, factor), SPANS, False)
 

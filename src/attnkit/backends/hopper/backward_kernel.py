@@ -54,7 +54,7 @@ def plan_backward(plan: Plan, problem: Problem, saved: Saved[View], gradients: G
         sums, pieces = open_sums(plan, problem, 64 * tiles.bands if tiles.bands > 1 else width, tiles.piece)
         stats = mended_rows(plan, problem, saved, gradients.delta, 64, clear=(pieces.counters,))
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, sums_map(sums, pieces), pieces)
-        finish(plan, problem, sums, pieces, stats, gradients)
+        finish(plan, problem, sums, pieces, stats, gradients.dq)
     else:
         stats = mended_rows(plan, problem, saved, gradients.delta, 64)
         _plan_pass(plan, problem, maps(tiles.queries, 64), stats, gradients, None, None)

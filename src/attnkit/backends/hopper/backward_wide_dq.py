@@ -46,14 +46,13 @@ from attnkit.backends.hopper.wgmma import (
     zeros,
 )
 from attnkit.backends.hopper.work_queue import NO_MORE, TileCounter, open_queue, read
-from attnkit.backends.side_kernels.key_centres import centres_by_tile
 from attnkit.backends.side_kernels.row_stats import (
     RowStats,
     excess_origin,
     has_offset,
+    key_centre,
     load_stats,
     stats_origin,
-    stats_tile,
 )
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.cuda_driver import Descriptor
@@ -64,8 +63,6 @@ from attnkit.runtime.view import View
 
 class Own(NamedTuple):
     stats: RowStats
-    centres: gl.tensor | None
-    """See `centres_by_tile`."""
     dq: Strided
     spans: Spans
     """Those of dq that this launch sums."""
@@ -76,10 +73,9 @@ def plan_dq(
 ) -> None:
     """`maps` are those of q, dout, k and v."""
     tiles, width = dq_tiles(problem), tile_width(problem.dim)
-    centres = centres_by_tile(plan, problem, stats, gradients.dv, width)
     dq = strided(gradients.dq, problem.batch_shape, width)
     for first in range(0, problem.dim, WIDEST):
-        own = Own(stats, centres, dq, constant(spans_from(problem.dim, first)))
+        own = Own(stats, dq, constant(spans_from(problem.dim, first)))
         launch_persistent(plan, problem, tiles, call_of(plan, problem, tiles), hopper_dq, *maps, own)
 
 
@@ -177,15 +173,17 @@ def _sweep(
     if own.stats.CENTRED and offset:
         known = gl.load(excess_origin(own.stats, call.batch, sequence, rows.head.index) + queries)
         total = row_totals(excess, gl.sum(shift, 1)) + gl.sum(known, 1)
-        tile = stats_tile(own.stats, call.batch, sequence, rows.head.index) + rows.first // 64
-        dq = corrected(dq, total, own.centres + tile.to(gl.int64) * call.D, own.spans)
+        dq = corrected(call, rows, own.stats, own.dq, dq, total, own.spans)
     return dq
 
 
 @gluon.jit
-def corrected(dq: gl.tuple, excess: gl.tensor, centre: gl.tensor, spans: gl.tuple) -> tuple:
+def corrected(
+    call: ForwardCall, rows: Rows, stats: RowStats, like: Strided, dq: gl.tuple, excess: gl.tensor, spans: gl.tuple
+) -> tuple:
     result = ()
     for at in gl.static_range(len(dq)):
         channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, dq[at].type.layout))[None, :]
-        result += (dq[at] - by_rows(excess, dq[at]) * gl.load(centre + channels),)
+        centre = key_centre(stats, call.batch, rows.place.sequence, rows.place.head, channels, like)
+        result += (dq[at] - by_rows(excess, dq[at]) * centre,)
     return result

@@ -40,6 +40,7 @@ from attnkit.backends.hopper.forward_call import (
     key_slice,
     loaded_walk,
 )
+from attnkit.backends.hopper.forward_epilogue import store_rest
 from attnkit.backends.hopper.forward_producer import launch_persistent, start_warps
 from attnkit.backends.hopper.forward_scores import Rows, open_rows, skip_others, tile_scores
 from attnkit.backends.hopper.tensor_maps import allocate_tiles, key_rows, load, query_rows, staged, token_map
@@ -305,7 +306,8 @@ def _store(call: ForwardCall, y: DualResults, rows: Rows, state: State) -> None:
     factor, lse_t = dual_epilogue(state.row_max, sums, call.batch, call.terms, y, sequence, head, queries)
     for at in gl.static_range(len(state.acc)):
         out_t += (state.acc_t[at] - state.acc[at] * by_rows(lse_t, state.acc[at]),)
-    origin = query_origin(y.results.out, sequence, head)
-    store_spans(y.results.out, origin, rows.first, sequence.queries, scaled(state.acc, factor), call.v_spans)
+    origin, out = query_origin(y.results.out, sequence, head), scaled(state.acc, factor)
+    store_spans(y.results.out, origin, rows.first, sequence.queries, out, call.v_spans)
+    store_rest(y.results, sequence, head, rows.first, out, call.v_spans)
     origin = query_origin(y.out_t, sequence, head)
     store_spans(y.out_t, origin, rows.first, sequence.queries, scaled(out_t, factor), call.v_spans)

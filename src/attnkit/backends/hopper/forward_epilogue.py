@@ -1,12 +1,15 @@
 """The Hopper forward's epilogue: it stores a warpgroup's LSE and output, or its part of a split softmax."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from attnkit.backends.common.faults import sequence_verdict
+from attnkit.backends.common.out_rest import rest_of
 from attnkit.backends.common.scores import descale
-from attnkit.backends.common.sequences import query_origin
+from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.softmax import Results, softmax_epilogue
 from attnkit.backends.common.strided import Strided, store_rows
 from attnkit.backends.hopper import forward_fp8_scales as fp8
@@ -54,6 +57,9 @@ def store_result(
             store_packed(call, rows, call.split.parts, result, spans, True)
         else:
             store_packed(call, rows, results.out, result, spans, False)
+            for at in gl.static_range(len(result) if results.out_rest is not None else 0):
+                rest = rest_of(result[at], results.REST_SHIFT)
+                store_packed(call, rows, results.out_rest, (rest,), (spans[at],), False)
     else:
         for at in gl.static_range(len(result)):
             x = result[at]
@@ -76,6 +82,34 @@ def store_result(
                         spans[at][0] // tile.shape[1] * tile.shape[1],
                         tile,
                     )
+        store_rest(results, sequence, head, rows.first, result, spans)
+
+
+@gluon.constexpr_function
+def _by_runs(width: int, swaps: int) -> Any:
+    """`result_layout` after neighbours swap pairs once or twice. A thread then has up to 16 columns in a row."""
+    run = min(width, 64) // 4
+    lanes = [run, 4 if swaps == 1 else 2 * run]
+    registers = [[0, 1 << bit] for bit in range(width.bit_length() - 1) if 1 << bit not in lanes]
+    rows = [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(
+        [*registers, [8, 0]], [[0, x] for x in lanes] + rows, [[16, 0], [32, 0]], [], [64, width]
+    )
+
+
+@gluon.jit
+def store_rest(
+    results: Results, sequence: Sequence, head: gl.tensor, first: gl.tensor, result: gl.tuple, spans: gl.tuple
+) -> None:
+    """`out_rest`, if it is kept, for the 64 rows from `first`."""
+    for at in gl.static_range(len(result) if results.out_rest is not None else 0):
+        rest = rest_of(result[at], results.REST_SHIFT)
+        if spans[at][1] > 16:  # Triton would do both swaps at once through shared memory.
+            rest = gl.convert_layout(gl.convert_layout(rest, _by_runs(spans[at][1], 1)), _by_runs(spans[at][1], 2))
+        rows = first + gl.arange(0, 64, gl.SliceLayout(1, rest.type.layout))[:, None]
+        channels = spans[at][0] + gl.arange(0, spans[at][1], gl.SliceLayout(0, rest.type.layout))[None, :]
+        origin = query_origin(results.out_rest, sequence, head)
+        store_rows(results.out_rest, origin, rows, channels, rows < sequence.queries, rest)
 
 
 @gluon.jit

@@ -50,8 +50,11 @@ def plan_forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
         return
     width = problem.v_dim if tiles.latent else WIDEST
     for first in range(0, problem.v_dim, width):
-        own, out = (x.narrow(-1, first, min(width, problem.v_dim - first)) for x in (v, outputs.out))
-        _plan_columns(plan, replace(problem, inputs=problem.inputs._replace(v=own)), tiles, outputs._replace(out=out))
+        own, out, rest = (
+            x and x.narrow(-1, first, min(width, x.shape[-1] - first)) for x in (v, outputs.out, outputs.out_rest)
+        )
+        columns = outputs._replace(out=out, out_rest=rest)
+        _plan_columns(plan, replace(problem, inputs=problem.inputs._replace(v=own)), tiles, columns)
 
 
 def _plan_columns(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Outputs[View]) -> None:
@@ -69,7 +72,8 @@ def _plan_columns(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Ou
         maps = _maps(problem, tiles)
     by_tma = tiles.out_columns and outputs.out.dtype == problem.dtype and mappable(problem, outputs.out)
     out_map = token_map(problem, outputs.out, 64, min(v_dim, tiles.out_columns)) if by_tma else None
-    results = results_of(problem, outputs, None if by_tma else strided(outputs.out, shape, v_dim))
+    results = results_of(problem, outputs, lambda view: strided(view, shape, v_dim))
+    results = results._replace(out=None) if by_tma else results
 
     call = call_of(plan, problem, tiles, splitting(problem, tiles.keys), scales)
     if tiles.latent:

@@ -38,6 +38,7 @@ from attnkit.backends.hopper.channels import (
     stage_of,
 )
 from attnkit.backends.hopper.forward_call import ForwardCall, ForwardMaps, ForwardShared, Place, call_of, place_of
+from attnkit.backends.hopper.forward_epilogue import store_rest
 from attnkit.backends.hopper.forward_gather import BY_ROWS, allocate_rows
 from attnkit.backends.hopper.forward_producer import launch_persistent, start_warps
 from attnkit.backends.hopper.staged_terms import is_staged, open_term, send_term, staged_tile, term_maps
@@ -113,7 +114,7 @@ def plan_triangle(plan: Plan, problem: Problem, tiles: ForwardTiles, outputs: Ou
     if not is_staged(problem, bias):
         bias = aligned_copy(plan, without_repeats(bias), bias.dtype)
         problem = replace(problem, inputs=problem.inputs._replace(bias=bias))
-    results = results_of(problem, outputs, strided(outputs.out, problem.batch_shape, 32))
+    results = results_of(problem, outputs, lambda view: strided(view, problem.batch_shape, 32))
     floors = key_floors(plan, problem, results, 64, 32)
     lines = View(floors.added.slot, torch.bfloat16, (problem.batch * cdiv(problem.keys, 64), 64), (64, 1))
     maps: list[Descriptor | None] = [token_map(problem, view, 64, 32) for view in problem.qkv]
@@ -391,6 +392,7 @@ def _finish(
     result = scaled((acc,), gl.where(rounded == 0, 0.0, 1 / rounded))
     origin = query_origin(own.results.out, sequence, head)
     store_spans(own.results.out, origin, first, sequence.queries, result, call.v_spans)
+    store_rest(own.results, sequence, head, first, result, call.v_spans)
     size = rounded * 256 + gl.convert_layout(gl.sum(gl.abs(acc), 1), ROW, assert_trivial=True)
     is_sound = (size < float("inf")) & (rounded > LEAST_SUM) & (gl.abs(reference) < 1024)
     return ~is_sound & (queries < sequence.queries)

@@ -9,15 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.centring import (
-    is_centred,
-    is_coarse,
-    is_corrected,
-    may_mend_delta,
-    outputs_agree,
-    shows_offset,
-    twin_likeness,
-)
+from attnkit.backends.common.centring import find_centre, is_centred, is_corrected
+from attnkit.backends.common.coarse_tiles import has_twins, is_flat
+from attnkit.backends.common.out_rest import rest_shift, with_rest
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
@@ -27,7 +21,7 @@ from attnkit.problem import Problem, Saved
 from attnkit.runtime.compiler import Long, Multiple
 from attnkit.runtime.launch import launch, wait_for_previous
 from attnkit.runtime.plan import Plan
-from attnkit.runtime.sizes import next_power_of_2
+from attnkit.runtime.sizes import cdiv, next_power_of_2
 from attnkit.runtime.view import View
 
 SHIFT, DELTA, REST = (tl.constexpr(at) for at in range(3))
@@ -43,7 +37,8 @@ class RowStats(NamedTuple):
     excess: tl.tensor | None
     """Shaped like a field, for `centring.py`. A row's starts at minus its known sum."""
     offsets: tl.tensor | None
-    """A value for each tile. That of a head's first says whether the head shows an offset. Then the `coarse_flags`."""
+    """Shaped like a field too. It starts with a value for each tile, of which a head's first says whether the head has
+    a centre. Then come the `coarse_flags`. The fields after it hold the centres, BLOCK channels to a field."""
     BLOCK: tl.constexpr
     FIELDS: tl.constexpr
     CENTRED: tl.constexpr
@@ -55,11 +50,12 @@ def prepare_rows(
     """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, at most 4)."""
     fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
     corrected, centred = is_corrected(problem), is_centred(problem)
-    buffer = plan.empty((fields + 2 * corrected, plane_count(problem, problem.heads), tiles, block), torch.float32)
+    width, key_width = max(next_power_of_2(problem.v_dim), 16), next_power_of_2(problem.dim)
+    more = 2 * corrected + cdiv(key_width, block) * centred
+    buffer = plan.empty((fields + more, plane_count(problem, problem.heads), tiles, block), torch.float32)
     excess, offsets = (buffer.select(fields + at) if corrected else None for at in range(2))
     constants = map(tl.constexpr, (block, fields, centred))
     stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), excess, offsets, *constants)
-    width, key_width = max(next_power_of_2(problem.v_dim), 16), next_power_of_2(problem.dim)
     shape = problem.batch_shape
     given = Saved(
         dout=strided(saved.dout, shape, width),
@@ -67,6 +63,7 @@ def prepare_rows(
         dlse=by_row(saved.dlse, shape),
         lse=by_row(saved.lse, shape),
         lse_rest=by_row(saved.lse_rest, shape),
+        out_rest=saved.out_rest and _in_halves(strided(saved.out_rest, shape, width)),
     )
     schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
     # Only the terms' units and the sinks matter here. Leaving out the rest saves compiling for each of them.
@@ -76,10 +73,15 @@ def prepare_rows(
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
     k = strided(problem.inputs.k, shape, key_width) if centred else None
-    sizes = map(tl.constexpr, (width, key_width * centred, twin_likeness(problem) * may_mend_delta(problem, saved.out)))
-    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *sizes)
-    launch(plan, _prepare_rows, schedule.total, *arguments, num_warps=4)
+    sizes = (width, key_width * centred, 2 * torch.finfo(problem.dtype).eps)
+    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *map(tl.constexpr, sizes))
+    launch(plan, _prepare_rows, schedule.total, *arguments, rest_shift(saved.out.dtype), num_warps=4)
     return stats
+
+
+def _in_halves(x: Strided) -> Strided:
+    """With vectors of 16 bytes, a thread would take 32 of the output, in two loads that half use their sectors."""
+    return x._replace(row=Multiple(x.row.value, min(x.row.factor, 8)))
 
 
 @triton.jit
@@ -112,8 +114,22 @@ def has_offset(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tenso
 
 
 @triton.jit
+def _centre_at(stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    tile = stats_tile(stats, batch, sequence, head).to(tl.int64) * stats.BLOCK
+    return stats.offsets + tile + ((1 + columns // stats.BLOCK) * stats.stride + columns % stats.BLOCK)
+
+
+@triton.jit
+def key_centre(
+    stats: RowStats, batch: Batch, sequence: Sequence, head: tl.tensor, columns: tl.tensor, dq: Strided
+) -> tl.tensor:
+    """These channels of a query head's centre, or 0 if it has none."""
+    return tl.load(_centre_at(stats, batch, sequence, head, columns), mask=columns < dq.width, other=0.0)
+
+
+@triton.jit
 def coarse_flags(stats: RowStats, schedule: Schedule) -> tl.tensor:
-    """For each of this pass's programs: whether its tile `is_coarse`."""
+    """For each of this pass's programs: whether `coarse_tiles.py` finds its tile."""
     return stats.offsets + schedule.total
 
 
@@ -121,6 +137,11 @@ def coarse_flags(stats: RowStats, schedule: Schedule) -> tl.tensor:
 def _load(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     at = query_origin(x, sequence, head) + rows * x.row
     return tl.load(at, mask=rows < sequence.queries, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_tile(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return load_rows(x, query_origin(x, sequence, head), rows[:, None], columns, rows[:, None] < sequence.queries)
 
 
 @triton.jit
@@ -135,7 +156,8 @@ def _prepare_rows(
     schedule: Schedule,
     WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
-    LIKENESS: tl.constexpr,
+    FLAT: tl.constexpr,
+    REST_SHIFT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
@@ -146,7 +168,7 @@ def _prepare_rows(
     work = query_work(schedule, batch, tl.program_id(0), stats.BLOCK)
     sequence = open_sequence(batch, work.sequence)
     if work.tile * stats.BLOCK >= sequence.queries:
-        if LIKENESS > 0:
+        if stats.offsets is not None:
             tl.store(coarse_flags(stats, schedule) + tl.program_id(0), 0.0)
         return
     rows = work.tile * stats.BLOCK + tl.arange(0, stats.BLOCK)
@@ -155,13 +177,15 @@ def _prepare_rows(
     delta = tl.zeros([stats.BLOCK], tl.float32)
     for first in tl.static_range(0, WIDTH, CHUNK):
         columns = first + tl.arange(0, CHUNK)[None, :]
-        out = load_rows(saved.out, query_origin(saved.out, sequence, work.head), rows[:, None], columns, live[:, None])
-        dout = load_rows(
-            saved.dout, query_origin(saved.dout, sequence, work.head), rows[:, None], columns, live[:, None]
-        )
-        delta += tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    if LIKENESS > 0:
-        coarse = is_coarse(saved.out, sequence, work.head, work.tile, stats.BLOCK, WIDTH, LIKENESS)
+        out = _load_tile(saved.out, sequence, work.head, rows, columns).to(tl.float32)
+        if saved.out_rest is not None:
+            out = with_rest(out, _load_tile(saved.out_rest, sequence, work.head, rows, columns), REST_SHIFT)
+        delta += tl.sum(out * _load_tile(saved.dout, sequence, work.head, rows, columns).to(tl.float32), 1)
+    if stats.offsets is not None:
+        if stats.CENTRED:
+            coarse = is_flat(saved.lse, terms, sequence, work.head, work.tile, stats.BLOCK, FLAT)
+        else:
+            coarse = has_twins(saved.out, sequence, work.head, work.tile, stats.BLOCK, WIDTH)
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
@@ -181,6 +205,6 @@ def _prepare_rows(
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
     if stats.CENTRED and work.tile == 0:
-        found = outputs_agree(saved.out, sequence, work.head, WIDTH)
-        found += shows_offset(k, sequence, work.head // batch.group, KEY_WIDTH)
-        tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found)
+        centre, found = find_centre(k, sequence, work.head // batch.group, KEY_WIDTH)
+        tl.store(_centre_at(stats, batch, sequence, work.head, tl.arange(0, KEY_WIDTH)[None, :]), centre)
+        tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found.to(tl.float32))

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList
-from attnkit.backends.common.centring import Centring, centring_of, key_centre, sample_keys
 from attnkit.backends.common.dropout import dropped, keep_scale
 from attnkit.backends.common.faults import sequence_verdict
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
@@ -32,6 +31,7 @@ from attnkit.backends.side_kernels.row_stats import (
     DELTA,
     RowStats,
     excess_origin,
+    key_centre,
     load_stats,
     stats_origin,
 )
@@ -57,7 +57,7 @@ from attnkit.backends.triton.operands import (
     query_tiling,
     tiled,
 )
-from attnkit.backends.triton.tuning import choose_tiles, tile_width
+from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import Gradients, Problem
 from attnkit.runtime.launch import launch
 from attnkit.runtime.plan import Plan
@@ -84,14 +84,7 @@ def query_gradient(plan: Plan, problem: Problem, shared: tuple[Any, ...], gradie
         lengths = inputs.by_query or inputs.run_count
         schedule = longest_first(plan, problem, schedule, lengths, tiles.owned, problem.options.block_q)
     keys = (list_keys(plan, problem, tiles.streamed), lists_of(problem), partial_tiles_of(problem))
-    arguments = (
-        *shared,
-        *keys,
-        schedule,
-        config,
-        centring_of(problem, None if problem.gathers else gradients.dv, tile_width(problem.dim)),
-        tiled(problem, gradients.dq),
-    )
+    arguments = (*shared, *keys, schedule, config, tiled(problem, gradients.dq))
     programs, options = schedule.total // schedule.tiles if in_turn else schedule.total, launch_options(tiles)
     if not problem.gathers:
         launch(plan, portable_dq, programs, *arguments, None, **options)
@@ -112,7 +105,6 @@ def portable_dq(
     partial: PartialTiles,
     schedule: Schedule,
     config: Config,
-    centring: Centring,
     result: Strided,
     sums: Sums,
 ) -> None:
@@ -123,9 +115,7 @@ def portable_dq(
         sequence, row = open_sequence(batch, work.sequence), work.tile * SPAN
         head = work.head * config.HEADS if config.HEADS else work.head
         if row < sequence.queries:
-            query_tile(
-                x, stats, batch, terms, listed, sparse, partial, config, centring, result, sums, sequence, head, row
-            )
+            query_tile(x, stats, batch, terms, listed, sparse, partial, config, result, sums, sequence, head, row)
 
 
 @triton.jit
@@ -138,7 +128,6 @@ def query_tile(
     sparse: Sparse,
     partial: PartialTiles,
     config: Config,
-    centring: Centring,
     result: Strided,
     sums: Sums,
     sequence: Sequence,
@@ -163,8 +152,7 @@ def query_tile(
     walk = walk_of(listed, sparse, sequence, head, row, SPAN, config.KEYS)
 
     dq = tl.zeros([config.QUERIES, config.D], tl.float32)
-    excess, attended = tl.zeros([config.QUERIES, 1], tl.float32), tl.full([config.KEYS], -1, tl.int32)
-    mass = tl.zeros([config.QUERIES, 1], tl.float32)
+    excess, mass = tl.zeros([config.QUERIES, 1], tl.float32), tl.zeros([config.QUERIES, 1], tl.float32)
     if config.TAIL:
         q_tail = _load_queries(x.q, sequence, heads, row, config.D, config.TAIL, config)
         dq_tail = tl.zeros([config.QUERIES, config.TAIL], tl.float32)
@@ -193,8 +181,6 @@ def query_tile(
             if result is None and terms.sinks is not None:
                 mass += tl.sum(p, 1, keep_dims=True)
             if sums is not None:
-                if stats.CENTRED:  # dv cannot tell yet which keys are hidden.
-                    attended = tl.where(tl.max(p, 0) > 0, key + offsets, attended)
                 target = own_sums if sums.IN_TURN else kv_head
                 dk = tl.dot(ds.T, q, input_precision=config.PRECISION)
                 dv = tl.dot(dropped(p, terms.dropout, keep).to(q.dtype).T, dout, input_precision=config.PRECISION)
@@ -211,11 +197,7 @@ def query_tile(
         initial = tl.load(excess_origin(stats, batch, sequence, heads) + rows)
         excess += initial
     if stats.CENTRED:
-        if sums is None:
-            sample = sample_keys(centring, sequence, kv_head, row, SPAN, excess != 0)
-        else:
-            sample = attended[:, None]
-        dq -= excess * key_centre(centring, sequence, kv_head, sample, columns)
+        dq -= excess * key_centre(stats, batch, sequence, head, columns, result)
     live = slots[:, None] < config.HEADS if config.HEADS else rows < sequence.queries
     if result is None:
         tl.debug_barrier()  # Several threads hold a row, and all must have read what one of them now replaces.
@@ -229,7 +211,7 @@ def query_tile(
         if config.TAIL:
             columns = tl.arange(config.D, config.D + config.TAIL)[None, :]
             if stats.CENTRED:
-                dq_tail -= excess * key_centre(centring, sequence, kv_head, sample, columns)
+                dq_tail -= excess * key_centre(stats, batch, sequence, head, columns, result)
             store_rows(result, origin, rows, columns, live, dq_tail * factor)
 
 

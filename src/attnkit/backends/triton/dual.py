@@ -11,7 +11,7 @@ from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, survivors
 from attnkit.backends.common.sequences import Batch, open_sequence, query_origin
-from attnkit.backends.common.softmax import softmax_step
+from attnkit.backends.common.softmax import softmax_step, store_out
 from attnkit.backends.common.strided import store_rows
 from attnkit.backends.common.tangents import DualResults, dual_epilogue, dual_results, where_it_counts
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
@@ -96,7 +96,6 @@ def portable_dual(
     sums = (row_sum * list_verdict(sparse, batch, sequence, head, row), sum_t, rounded, rounded_t)
     factor, lse_t = dual_epilogue(row_max, sums, batch, terms, y, sequence, heads, queries)
     columns, at = tl.arange(0, config.DV)[None, :], rows.queries.at
-    origin = query_origin(y.results.out, sequence, rows.own.index)
-    store_rows(y.results.out, origin, at, columns, rows.live, out * factor[:, None])
+    store_out(y.results, sequence, rows.own.index, at, rows.live, out * factor[:, None])
     origin = query_origin(y.out_t, sequence, rows.own.index)
     store_rows(y.out_t, origin, at, columns, rows.live, (out_t - out * lse_t[:, None]) * factor[:, None])

@@ -1,15 +1,10 @@
-"""Works delta out from the probabilities, in the tiles where the rounded output is too coarse to give it.
-
-An error in a row's delta adds that error times the row's mean key to its dq. `centring.py` removes only the part that
-all rows share. The rest counts where attention is spread over many values with an offset: the output is then large, and
-dq small. Such rows have nearly the same output, which is how `prepare_rows` finds them. Most calls have none.
-"""
+"""Works delta out from the probabilities, in the tiles that `coarse_tiles.py` finds. Most calls have none."""
 
 import triton
 import triton.language as tl
 
 from attnkit.backends.common.block_ranges import TileList
-from attnkit.backends.common.centring import may_mend_delta
+from attnkit.backends.common.centring import is_corrected
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work
 from attnkit.backends.common.scores import Terms, terms_of
@@ -35,7 +30,7 @@ def mended_rows(
 ) -> RowStats:
     """`prepare_rows`, and then this pass."""
     stats = prepare_rows(plan, problem, saved, delta, block, clear)
-    if not may_mend_delta(problem, saved.out):
+    if not is_corrected(problem):
         return stats
     tiles = choose_tiles(problem, "dq")
     tiles = tiles._replace(stages=min(tiles.stages, 2))  # For `at_once` programs on an SM.
@@ -83,6 +78,4 @@ def portable_delta(
                 earlier = tl.load(flags + index - back * schedule.tiles, mask=back <= head % config.HEADS, other=0.0)
                 head, end = head - head % config.HEADS, tl.where(tl.max(earlier) == 0, end, first)
             for row in range(first, end, 1 if config.HEADS else config.QUERIES):
-                query_tile(
-                    x, stats, batch, terms, listed, sparse, partial, config, None, None, None, sequence, head, row
-                )
+                query_tile(x, stats, batch, terms, listed, sparse, partial, config, None, None, sequence, head, row)

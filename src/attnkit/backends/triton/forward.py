@@ -66,7 +66,7 @@ from attnkit.runtime.view import View
 
 def forward(plan: Plan, problem: Problem, outputs: Outputs[View]) -> None:
     problem = with_mask_tiles(plan, rounded(plan, problem))
-    results, inputs = results_of(problem, outputs, tiled(problem, outputs.out)), problem.inputs
+    results, inputs = results_of(problem, outputs, lambda view: tiled(problem, view)), problem.inputs
     terms = terms_of(problem)
     if packs_heads(problem):
         tiles, splitting = decode_tiles(problem)

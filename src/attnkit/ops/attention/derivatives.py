@@ -48,23 +48,34 @@ def _over_rows(by_row: Tensor, sinks: Tensor) -> Tensor:
     return by_row.sum([*range(by_row.ndim - 2), -1]).to(sinks.dtype)
 
 
+def _before_backward(tensors: Tensors, settings: Settings) -> Settings:
+    """The CPU's backward works the output out again, and so does one after FP8."""
+    q, backend = tensors["q"], settings.get("backend")
+    is_rounded = q.itemsize == 2 and settings.get("out_dtype", q.dtype).itemsize == 2
+    on_kernels = backend != "cpu" and (q.is_cuda or backend is not None)
+    return {"keeps_rest": True} if is_rounded and on_kernels and not settings.get("fp8") else {}
+
+
 def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:
     saved = {**tensors, "out": results[0], "lse": results[1]}
     if is_additive(tensors, settings):
         saved["lse_rest"] = results[2]
+    if results[3] is not None and results[3].dtype == torch.int8:
+        saved["out_rest"] = results[3]
     return saved, settings
 
 
 def _without_fp8(saved: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
     """Its LSE and output do not fit the exact scores, and a common offset in k would magnify that."""
     inputs, settings = _less(saved, Saved._fields), settings | {"fp8": False}
-    return _save(inputs, settings, operators.forward(inputs, settings))
+    return _save(inputs, settings, operators.forward(inputs, settings | _before_backward(inputs, settings)))
 
 
 def _for_backward(saved: Tensors, settings: Settings, incoming: Results) -> tuple[Tensors, Settings]:
     dout, dlse = incoming[:2]
     settings = {**settings, "whole_rows": True}
     settings.pop("out_dtype", None)
+    settings.pop("keeps_rest", None)
     if settings.get("fp8"):
         saved, settings = _without_fp8(saved, settings)
     tensors = {"q": saved["q"], **saved, "dout": torch.zeros_like(saved["out"]) if dout is None else dout}
@@ -86,14 +97,14 @@ def _dual(inputs: Tensors, settings: Settings, given: Tensors) -> Results:
 
 def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
     """J t."""
-    return *_dual(_less(saved, Saved._fields), settings, given)[3:], None
+    return *_dual(_less(saved, Saved._fields), settings, given)[4:], None, None
 
 
 def _in_one_pass(inputs: Tensors, settings: Settings, given: Tensors) -> tuple[Results, Results] | None:
     if settings.get("fp8") or settings.get("batch_invariant"):  # Only the forward's own kernels give that output.
         return None
     results = _dual(inputs, settings, given)
-    return results[:3], (*results[3:], None)
+    return results[:4], (*results[4:], None, None)
 
 
 def _hessian(saved: Tensors, settings: Settings, given: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -119,7 +130,7 @@ def _backward_of_backward(
     if given:
         found = _hessian(saved, settings, given, wanted)
     if given and ("dout" in wanted or "dlse" in wanted):
-        found["dout"], found["dlse"], _ = _tangent(saved, _less(settings, ["want_dbias"]), given)
+        found["dout"], found["dlse"], *_ = _tangent(saved, _less(settings, ["want_dbias"]), given)
     if incoming[4] is not None:  # delta is rowsum(out * dout).
         weights = by_token(incoming[4], settings)[..., None]
         found["out"], found["dout"] = weights * saved["dout"], weights * saved["out"] + found.get("dout", 0)
@@ -160,8 +171,8 @@ def _backward_of_dual(
     saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     parts = [_backward(_less(saved, TANGENTS), settings, incoming, wanted)]
-    if any(x is not None for x in incoming[3:]):
-        parts.append(_backward_of_tangent(saved, settings, incoming[3:], wanted))
+    if any(x is not None for x in incoming[4:]):
+        parts.append(_backward_of_tangent(saved, settings, incoming[4:], wanted))
     shares = {name: [part[name] for part in parts if name in part] for name in wanted}
     return {name: sum(own[1:], own[0]) for name, own in shares.items() if own}
 
@@ -181,7 +192,9 @@ def _less(x: dict[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
     return {name: value for name, value in x.items() if name not in names}
 
 
-operators.forward.derivative = Derivative(_save, _backward, (2,), _tangent, _in_one_pass)
-operators.forward_with_maxima.derivative = Derivative(_save, _backward, (2, 3), lambda *x: (*_tangent(*x), None))
+operators.forward.derivative = Derivative(_save, _backward, (2, 3), _tangent, _in_one_pass, _before_backward)
+operators.forward_with_maxima.derivative = Derivative(
+    _save, _backward, (2, 3, 4), lambda *x: (*_tangent(*x), None), asks=_before_backward
+)
 operators.backward.derivative = Derivative(save_inputs, _backward_of_backward, (), _tangent_of_backward)
-operators.dual.derivative = Derivative(_save, _backward_of_dual, (2,))
+operators.dual.derivative = Derivative(_save, _backward_of_dual, (2, 3), asks=_before_backward)

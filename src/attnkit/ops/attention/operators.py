@@ -78,7 +78,7 @@ def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
 
 
 forward = _operator(
-    schema("attention", results=3),
+    schema("attention", results=4),
     _running_latent(planner.forward),
     rules.fake_forward,
     _ELSEWHERE,
@@ -86,10 +86,10 @@ forward = _operator(
     rules.batched,
     rules.forward_flops,
 )
-"""(out, lse, lse_rest)"""
+"""(out, lse, lse_rest, out_rest)"""
 
 forward_with_maxima = _operator(
-    schema("attention_with_maxima", results=4),
+    schema("attention_with_maxima", results=5),
     lambda tensors, settings: forward.run(tensors, settings | {"row_maxima": True}),
     lambda *call: [*rules.fake_forward(*call), rules.fake_forward(*call)[1]],
     _ELSEWHERE,
@@ -97,10 +97,15 @@ forward_with_maxima = _operator(
     rules.batched,
     rules.forward_flops,
 )
-"""(out, lse, lse_rest, row_max)"""
+"""(out, lse, lse_rest, out_rest, row_max)"""
 
 backward = _operator(
-    schema("attention_backward", ("dout", "dlse", "out", "lse", "lse_rest"), ("bool want_dbias=True",), results=5),
+    schema(
+        "attention_backward",
+        ("dout", "dlse", "out", "lse", "lse_rest"),
+        ("bool want_dbias=True", "Tensor? out_rest=None"),
+        results=5,
+    ),
     _running_latent(planner.backward),
     rules.fake_backward,
     _ELSEWHERE,
@@ -112,7 +117,7 @@ backward = _operator(
 captured_backward = _operator(
     schema(
         "attention_captured_backward",
-        ("dout", "dlse", "out", "lse", "lse_rest"),
+        Saved._fields,
         ("int[]? wanted=None",),
         results=len(SCORE_MOD.tensors),
     ),
@@ -124,13 +129,13 @@ captured_backward = _operator(
 """The gradient of each tensor that `score_mod` captures, if its place is in `wanted`."""
 
 dual = _operator(
-    schema("attention_dual", TANGENTS, results=5, without=PAGES | FP8),
+    schema("attention_dual", TANGENTS, results=6, without=PAGES | FP8),
     _running(planner.dual),
     lambda *call: [*rules.fake_forward(*call), *rules.fake_forward(*call)[:2]],
     _ELSEWHERE,
     flops=rules.tangent_flops,
 )
-"""(out, lse, lse_rest), and the tangents of the first two."""
+"""(out, lse, lse_rest, out_rest), and the tangents of the first two."""
 
 hessian = _operator(
     schema(

@@ -9,7 +9,7 @@ import torch
 from attnkit.backends import dispatch
 from attnkit.backends.dispatch import Backend
 from attnkit.ops.attention import index_values, validate
-from attnkit.problem import SCORE_MOD, SECOND_ORDER, Gradients, Inputs, Outputs, Problem, Tangents
+from attnkit.problem import SCORE_MOD, SECOND_ORDER, Gradients, Inputs, Outputs, Problem, Tangents, rest_width
 from attnkit.runtime.plan import Plan
 from attnkit.runtime.plan_cache import Settings
 from attnkit.runtime.view import View
@@ -20,7 +20,8 @@ FORWARD_ONLY = {"batch_invariant": False}
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
-    return _add_forward(plan, problem, backend)[: 4 if problem.options.row_maxima else 3]
+    out, lse, lse_rest, row_max, out_rest = _add_forward(plan, problem, backend)
+    return [out, lse, lse_rest, out_rest, *[row_max] * problem.options.row_maxima]
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
@@ -104,7 +105,7 @@ def dual(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
         plan.call(_tangent_without_scores, outputs.lse, along, tangents)
     else:
         backend.dual(plan, problem, along, outputs, tangents)
-    return *outputs[:3], *tangents[:2]
+    return *outputs[:3], outputs.out_rest, *tangents[:2]
 
 
 def hessian(plan: Plan, views: Views, settings: Settings) -> Tangents[View]:
@@ -157,9 +158,12 @@ def _outputs(plan: Plan, problem: Problem) -> Outputs[View]:
         _like_lse(plan, problem) if wanted else None for wanted in (problem.additive, problem.options.row_maxima)
     )
     allocate = plan.discarded if problem.options.only_first and not problem.empty else plan.empty
-    return Outputs(
-        _like_out(plan, problem), problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype)), *optional
-    )
+    out, lse = _like_out(plan, problem), problem.like_lse(allocate(problem.lse_shape, problem.lse_dtype))
+    outputs = Outputs(out, lse, *optional)
+    if not problem.options.keeps_rest:
+        return outputs
+    shape = problem.shape_like(problem.inputs.q, rest_width(problem.v_dim))
+    return outputs._replace(out_rest=problem.by_head(plan.empty(shape, torch.int8)))
 
 
 def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
@@ -174,8 +178,9 @@ def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View
 def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:
     outputs.out.zero_()
     outputs.lse.fill_(-torch.inf)
-    if outputs.lse_rest is not None:
-        outputs.lse_rest.zero_()
+    for rest in (outputs.lse_rest, outputs.out_rest):
+        if rest is not None:
+            rest.zero_()
     if inputs.sinks is not None:
         outputs.lse.copy_(inputs.sinks)
         if inputs.cu_seqlens_q is not None:

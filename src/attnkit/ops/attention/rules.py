@@ -10,10 +10,10 @@ from torch import Tensor
 from attnkit.mods.graph import BATCH, HEAD, reads
 from attnkit.ops.define import Results, stacked
 from attnkit.ops.sharding import SUMMED, Axis
-from attnkit.problem import MASK_MOD, MODS, SCORE_MOD, is_additive, result_dtype
+from attnkit.problem import MASK_MOD, MODS, SCORE_MOD, is_additive, rest_width, result_dtype
 from attnkit.runtime.plan_cache import Settings, Tensors
 
-LIKE_Q = ("q", "out", "dout")
+LIKE_Q = ("q", "out", "dout", "out_rest")
 LIKE_K = ("k", "v", "new_k", "new_v")
 LIKE_LSE = ("lse", "dlse", "lse_rest")
 LIKE_SCORES = (
@@ -50,7 +50,10 @@ def _like_lse(q: Tensor, settings: Settings) -> Tensor:
 def fake_forward(tensors: Tensors, settings: Settings) -> Results:
     q = tensors["q"]
     out = q.new_empty((*q.shape[:-1], tensors["v"].shape[-1]), dtype=settings.get("out_dtype") or result_dtype(q.dtype))
-    return out, _like_lse(q, settings), _like_lse(q, settings) if is_additive(tensors, settings) else None
+    lse_rest = _like_lse(q, settings) if is_additive(tensors, settings) else None
+    rest_shape = (*out.shape[:-1], rest_width(out.shape[-1]))
+    out_rest = q.new_empty(rest_shape, dtype=torch.int8) if settings.get("keeps_rest") else None
+    return out, _like_lse(q, settings), lse_rest, out_rest
 
 
 def fake_backward(tensors: Tensors, settings: Settings) -> Results:
@@ -115,9 +118,11 @@ def _independent(tensors: Tensors, settings: Settings) -> list[tuple[dict[str, i
 
 
 def forward_axes(tensors: Tensors, settings: Settings) -> list[Axis]:
+    """A call that has no `out_rest` gives an empty tensor for it, and only autograd reads one."""
     additive = is_additive(tensors, settings)
     return [
-        Axis(inputs, (q, lse, lse if additive else None, lse)) for inputs, q, lse in _independent(tensors, settings)
+        Axis(inputs, (q, lse, lse if additive else None, None, lse))
+        for inputs, q, lse in _independent(tensors, settings)
     ]
 
 

@@ -26,6 +26,7 @@ from attnkit.problem import (
     Saved,
     Tangents,
     by_head,
+    rest_width,
 )
 from attnkit.runtime.machine import Machine
 from attnkit.runtime.plan_cache import Settings
@@ -168,6 +169,9 @@ def saved_of(problem: Problem, views: dict[str, View]) -> Saved[View]:
     for name in Saved._fields:
         if (view := views.get(name)) and name in ("dout", "out"):
             expect(view, name, floats, problem.shape_like(problem.inputs.q, problem.v_dim))
+            found[name] = problem.by_head(view)
+        elif view and name == "out_rest":
+            expect(view, name, (torch.int8,), problem.shape_like(problem.inputs.q, rest_width(problem.v_dim)))
             found[name] = problem.by_head(view)
         elif view:
             expect(view, name, floats if name == "dlse" else (problem.lse_dtype,), problem.lse_shape)

@@ -1,0 +1,59 @@
+"""Finds the tiles of queries whose output is too coarse to give delta, even with `out_rest.py`.
+
+A forward rounds its weights to 16 bits, and their errors meet any offset in the values. Mostly they cancel, as eager
+PyTorch's do. But weights that are nearly equal all round one way. And where keys cannot be centred, all of their own
+offset meets what is left.
+"""
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.scores import Terms
+from attnkit.backends.common.sequences import Sequence, query_origin
+from attnkit.backends.common.strided import Strided, load_rows, plane
+
+SAMPLE = tl.constexpr(32)
+TWINS = tl.constexpr(1 - 2**-6)
+"""The correlation of two outputs that are nearly all offset."""
+
+
+@triton.jit
+def _some_rows(sequence: Sequence, tile: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """[SAMPLE], spread over a tile. A short last tile borrows from the one before."""
+    end = tl.minimum((tile + 1) * BLOCK, sequence.queries)
+    first = tl.maximum(end - max(BLOCK, SAMPLE), 0)
+    return first + (end - first) * tl.arange(0, SAMPLE) // SAMPLE
+
+
+@triton.jit
+def is_flat(
+    lse: Strided,
+    terms: Terms,
+    sequence: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """Whether a tile's LSEs lie within LIMIT, as those of nearly equal weights do, and no sink is the cause."""
+    sample = tl.load(query_origin(lse, sequence, head) + _some_rows(sequence, tile, BLOCK) * lse.row)
+    floor = float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)) + 1.0
+    highest = tl.max(sample)
+    return (highest > floor) & (highest - tl.min(tl.where(sample > floor, sample, highest)) < LIMIT)
+
+
+@triton.jit
+def has_twins(
+    out: Strided, sequence: Sequence, head: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr, D: tl.constexpr
+) -> tl.tensor:
+    """Whether a quarter of a tile's outputs have a twin, or there are too few to tell."""
+    origin, rows = query_origin(out, sequence, head), _some_rows(sequence, tile, BLOCK)[:, None]
+    products, sizes = tl.zeros([SAMPLE, SAMPLE], tl.float32), tl.zeros([SAMPLE, 1], tl.float32)
+    CHUNK: tl.constexpr = min(D, 128)
+    for first in tl.static_range(0, D, CHUNK):
+        sample = load_rows(out, origin, rows, first + tl.arange(0, CHUNK)[None, :], None)
+        products = tl.dot(sample, sample.T, products)
+        sizes += tl.sum(sample.to(tl.float32) * sample.to(tl.float32), 1, keep_dims=True)
+    twins = (2 * products > TWINS * (sizes + sizes.T)) & (rows != rows.T)
+    votes = tl.sum(4 * tl.max(twins.to(tl.int32), 1, keep_dims=True) - (sizes > 0).to(tl.int32))
+    return (votes > 0) | ((sequence.queries < SAMPLE) & (sequence.key_end - sequence.key_start > SAMPLE))

@@ -1,0 +1,29 @@
+"""Seven more bits of a 16-bit output, which a forward keeps for the backward's delta = rowsum(out * dout).
+
+An error in a row's delta adds that error times the row's mean key to its dq. Where attention is spread over many values
+with an offset, the output is large and dq small, so the output's rounding alone would cost dq many times eager's error.
+
+A byte holds eight bits of the fp32 number: the last one kept, which tells which way it was rounded, and the next seven.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+
+def rest_shift(dtype: torch.dtype) -> tl.constexpr:
+    """Where the byte starts in an fp32 number."""
+    return tl.constexpr(9 if dtype == torch.bfloat16 else 6)
+
+
+@triton.jit
+def rest_of(out: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    return ((out.to(tl.int32, bitcast=True) + 2 ** (SHIFT - 1)) >> SHIFT).to(tl.int8)
+
+
+@triton.jit
+def with_rest(out: tl.tensor, rest: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Of the fp32 numbers with that byte, the nearest to `out`."""
+    bits = out.to(tl.int32, bitcast=True)
+    gap = (rest.to(tl.int32) << 24) - (bits << (24 - SHIFT))
+    return tl.where(out == 0, 0.0, (bits + (gap >> (24 - SHIFT))).to(tl.float32, bitcast=True))
