@@ -231,9 +231,7 @@ class _Tracked(internals.KernelFunction):
             ctx.save_for_forward(*[saved[name] for name in ctx.names])
             ctx.found = [run.tangents] if isinstance(run, _Found) else []
         ctx.set_materialize_grads(False)
-        for at in operator.derivative.constant:
-            if results[at] is not None:
-                ctx.mark_non_differentiable(results[at])
+        ctx.mark_non_differentiable(*[results[at] for at in operator.derivative.constant if results[at] is not None])
         return tuple(results)
 
     @staticmethod

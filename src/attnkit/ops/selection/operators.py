@@ -119,7 +119,7 @@ def _fake_vertical_slash(q: Tensor, k: Tensor, columns: int, diagonals: int) -> 
 def _run_vertical_slash(tensors: Tensors, settings: Settings) -> Results:
     q, k = tensors["q"], tensors["k"]
     last, keys = q[..., -RUN:, :], k.shape[-2]
-    _, lse, _ = attention.forward(
+    _, lse, *_ = attention.forward(
         {"q": last, "k": k, "v": k}, {"layout": "bhsd", "right": 0, "backend": dispatch.forced()}
     )
     column_mass, diagonal_mass = weigh_lines(last, k, lse)
