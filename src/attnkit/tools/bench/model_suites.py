@@ -37,9 +37,11 @@ def _models() -> Iterator[Case]:
         peers = (*FUSED, e.FA2) if workload.length < 1024 else FUSED  # FA2's small tiles suit short sequences
         yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in APART)
     for name in ("llm llama", "unet sdxl"):
-        trained = replace(DENSE[name], key_offset=2.0)
+        trained = replace(DENSE[name], key_offset=8.0)
         yield Case(trained, "backward", (e.ATTNKIT, e.PLAIN, e.FA4), DENSE[name], model=name)
-        yield Case(replace(DENSE[name], value_offset=4.0), "backward", (e.ATTNKIT, e.PLAIN), DENSE[name], model=name)
+        yield Case(replace(DENSE[name], even=True), "backward", (e.ATTNKIT, e.PLAIN), DENSE[name], model=name)
+    for name in ("llm llama", "llm gpt2"):
+        yield Case(replace(DENSE[name], tracked=True), "forward", (e.ATTNKIT, e.PLAIN), DENSE[name], model=name)
     sentences = random.Random(0).choices(range(8, 129), k=1024)
     others = {
         "llm gemma": (Attention(1, 8192, 16, 256, causal=True, group=2), FUSED),
@@ -73,7 +75,8 @@ SUITES = (
             Ratio("77 keys, forward / sdpa", ("sdpa",), 1.0, topic="cross", phase="forward"),
             Ratio("keys with an offset, backward / without", ("plain",), topic="offset"),
             Ratio("keys with an offset, backward / FA4", ("fa4",), topic="offset"),
-            Ratio("outputs that are alike, backward / without", ("plain",), topic="alike"),
+            Ratio("even attention, backward / uneven", ("plain",), topic="even"),
+            Ratio("a forward in training / in inference", ("plain",), topic="tracked"),
             Ratio("packed / the best peer", (), topic="packed"),
             Ratio("every case / the best peer", ()),
         ),

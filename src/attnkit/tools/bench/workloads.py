@@ -131,7 +131,8 @@ class Attention:
     heads_first: bool = False  # stored as (B, H, S, D)
     value_size: int | None = None  # if not `head_size`
     key_offset: float = 0.0  # added to all of k. A trained model's keys have one, and the backward then centres them
-    value_offset: float = 0.0  # added to all of v. The backward then mends delta
+    even: bool = False  # q is nearly 0. The backward then mends delta in every tile
+    tracked: bool = False  # q requires a gradient even if only the forward is timed, which then keeps `out_rest`
 
     @property
     def label(self) -> str:
@@ -155,7 +156,8 @@ class Attention:
             "bias": self.bias,
             "padding": self.padding_mask,
             "offset": self.key_offset,
-            "alike": self.value_offset,
+            "even": self.even,
+            "tracked": self.tracked,
             str(self.dtype).removeprefix("torch."): self.dtype != torch.bfloat16,
         }
         return " ".join(word for word, present in words.items() if present)
@@ -186,9 +188,12 @@ class Attention:
         value_size = self.value_size or self.head_size
         shapes = {"q": (*queries, self.head_size), "k": (*keys, self.head_size), "v": (*keys, value_size)}
         made = {name: draw.leaf(tokens(*shape)) for name, shape in shapes.items()}
-        for name, offset in (("k", self.key_offset), ("v", self.value_offset)):
-            if offset:
-                made[name] = draw.leaf(made[name].detach() + offset)
+        if self.key_offset:
+            made["k"] = draw.leaf(made["k"].detach() + self.key_offset)
+        if self.even:
+            made["q"] = draw.leaf(made["q"].detach() * 2**-14)
+        if self.tracked:
+            made["q"].requires_grad_()
         made["dout"] = tokens(*queries, value_size)
         if self.packed:
             made["cu_seqlens_q"] = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=draw.device)
