@@ -10,10 +10,10 @@ import random
 
 import torch
 from cards import CARDS
-from kernels import empty, ints
+from kernels import RESULTS, empty, ints
 
 from attnkit.functional.arguments import parse
-from attnkit.ops.attention import planner, rules
+from attnkit.ops.attention import operators, planner, rules
 from attnkit.ops.softmax import planner as softmax
 from attnkit.runtime.compiler import specialisation
 from attnkit.runtime.launch import Launch
@@ -26,10 +26,11 @@ H100 = CARDS["sm_90"]
 
 def training(q, kv, **options):
     tensors, settings = parse(q, kv, kv, options)
-    yield planner.forward, tensors, settings
-    saved = dict(zip(("out", "lse", "lse_rest"), rules.fake_forward(tensors, settings), strict=True))
+    tracked = settings | operators.forward.derivative.asks(tensors, settings | {"backend": "hopper"})
+    yield planner.forward, tensors, tracked
+    saved = dict(zip(RESULTS, rules.fake_forward(tensors, tracked), strict=True))
     saved = {name: x for name, x in saved.items() if x is not None} | {"dout": q}
-    yield planner.backward, tensors | saved, settings | {"want_dbias": True, "fp8": False}
+    yield planner.backward, tensors | saved, settings | {"want_dbias": True, "fp8": False, "whole_rows": True}
 
 
 def dense(size=64, dtype=torch.bfloat16, **options):

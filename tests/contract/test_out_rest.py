@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.compare import run
+from support.compare import random_dout, run
 from support.offsets import assert_dq_beats_eager, clusters, two_kinds
 from torch.utils.checkpoint import checkpoint
 
@@ -92,6 +92,14 @@ def test_latent_heads_that_share_their_indices(gpu_backend):
     k[..., :256] = v[..., :256]
     pattern = Pattern.from_indices(torch.arange(512, device=q.device).expand(1, 1, 33, -1))
     assert_dq_beats_eager(q, k, k[..., :512], sparsity=pattern)
+
+
+@pytest.mark.parametrize("logit", [100, 900])
+def test_a_row_that_attends_to_one_key_has_no_dq(backend, logit):
+    """A fused multiply-add leaves its weight a little off 1, and the output a little off its value."""
+    q, k, v = (backend.randn(1, length, 1, 64) for length in (70, 50, 50))
+    q[..., 0], k[..., 0], k[:, 7, :, 0] = 16, 0, logit / 2
+    assert run(q, k, v, random_dout(q, v))["dq"].abs().max() < 2e-6 * logit
 
 
 def test_keeping_the_rest_leaves_the_output_alone(backend):

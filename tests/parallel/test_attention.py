@@ -171,7 +171,7 @@ def test_on_one_gpu(backend, size, tmp_path):
 
 
 def test_dq_when_keys_and_values_share_an_offset(ranks, method):
-    """With delta from the rounded output, dq is about 50% off."""
+    """With delta from the rounded output, dq is about 35% off."""
     inputs = qkv(torch.bfloat16)
     inputs |= {name: inputs[name] + 8 for name in "kv"}
     dout = random_dout(inputs["q"], inputs["v"])

@@ -153,8 +153,8 @@ def _exact_results(oracle, inputs, got_out, dout, dlse, layout, dtype):
 
     A fused backward takes rowsum(out * dout) from the rounded output. An error in that sum acts exactly as a gradient
     of the LSE does, so the oracle can tell its effect. It matters only where the true gradient cancels to nearly zero.
-    dq also shows the fp32 noise of that sum, where a key is huge. And it is measured from the keys' centre, so any
-    channel of a row may have the error of its largest.
+    Where a key is huge, the sum's own noise shows too: that of fp32, and in 16 bits that of the output's rest and of a
+    logit. Being random, it may give any channel of a row of dq or dk the error of its largest.
     """
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
     out, lse = oracle(dtype, **leaves)
@@ -166,9 +166,13 @@ def _exact_results(oracle, inputs, got_out, dout, dlse, layout, dtype):
 
     exact = gradients(out, dout) if dlse is None else gradients((out, lse), (dout, dlse.to(lse.dtype)))
     delta_error = ((got_out.to(dtype) - out.detach()).nan_to_num(0, 0, 0) * dout).sum(-1)
-    delta_bound = delta_error.abs() + SUM_NOISE * (out.detach() * dout).abs().sum(-1)
-    inherited = gradients(lse, to_rows(delta_error, layout))
-    inherited["dq"] = gradients(lse, to_rows(delta_bound, layout))["dq"].abs().amax(-1, keepdim=True)
+    noise = SUM_NOISE
+    if got_out.itemsize == 2:
+        logit = to_rows(lse.detach(), layout).nan_to_num(0, 0, 0).abs().clamp(max=2**10)
+        noise += UNIT[got_out.dtype] / 256 + 2**-22 * logit
+    inherited = {name: x.abs() for name, x in gradients(lse, to_rows(delta_error, layout)).items()}
+    for name, x in gradients(lse, to_rows(noise * (out.detach() * dout).abs().sum(-1), layout)).items():
+        inherited[name] = inherited[name] + (x.abs().amax(-1, keepdim=True) if name in ("dq", "dk") else x.abs())
     return {"out": out.detach(), "lse": lse.detach()} | exact, inherited
 
 
@@ -199,7 +203,7 @@ def assert_accurate(
             continue
         factor, floor = (2, noise) if name == "out" else (3, gradient_noise)
         unit = max(UNIT[dtype], UNIT[x.dtype]) + slack
-        error = (error - inherited[name].abs()).clamp(min=0) if name in inherited else error
+        error = (error - inherited[name]).clamp(min=0) if name in inherited else error
         eager_error = _distance(eager[name], want)
         assert eager_error.isfinite().all(), f"the reference's {name} is not finite in {label}"
         fault = _fault(name, x, want, error, (factor * eager_error.max() + unit * size.max() + floor).item())

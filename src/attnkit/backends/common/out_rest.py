@@ -22,8 +22,15 @@ def rest_of(out: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def with_rest(out: tl.tensor, rest: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """Of the fp32 numbers with that byte, the nearest to `out`."""
+def with_rest(out: tl.tensor, rest: tl.tensor, lse: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Of the fp32 numbers with that byte, the nearest to `out`, which is [M, N].
+
+    A row that attends to one key is that key's value, and its rest is only the noise of a logit in fp32. So eight
+    channels that all lie within that noise stay as they are.
+    """
     bits = out.to(tl.int32, bitcast=True)
-    gap = (rest.to(tl.int32) << 24) - (bits << (24 - SHIFT))
-    return tl.where(out == 0, 0.0, (bits + (gap >> (24 - SHIFT))).to(tl.float32, bitcast=True))
+    gaps = tl.where(out == 0, 0, ((rest.to(tl.int32) << 24) - (bits << (24 - SHIFT))) >> (24 - SHIFT))
+    gaps = gaps.reshape(out.shape[0], out.shape[1] // 8, 8)
+    noise = tl.minimum(2 * tl.abs(lse), 2.0 ** (SHIFT + 5)).to(tl.int32)[:, None, None]
+    gaps = tl.where(tl.max(tl.abs(gaps), 2, keep_dims=True) > noise, gaps, 0)
+    return (bits + gaps.reshape(out.shape)).to(tl.float32, bitcast=True)
