@@ -173,16 +173,15 @@ def _prepare_rows(
         return
     rows = work.tile * stats.BLOCK + tl.arange(0, stats.BLOCK)
     live, lse = rows < sequence.queries, _load(saved.lse, sequence, work.head, rows)
-    CHUNK: tl.constexpr = min(WIDTH, 64)
+    CHUNK: tl.constexpr = min(WIDTH, 128)
     delta = tl.zeros([stats.BLOCK], tl.float32)
     for first in tl.static_range(0, WIDTH, CHUNK):
         columns = first + tl.arange(0, CHUNK)[None, :]
         out = _load_tile(saved.out, sequence, work.head, rows, columns)
         dout = _load_tile(saved.dout, sequence, work.head, rows, columns)
         out_rest = None if saved.out_rest is None else _load_tile(saved.out_rest, sequence, work.head, rows, columns)
-        if sequence.queries > 0:  # Always. Without a branch, ptxas starts each load only as it comes to need it.
-            whole = out.to(tl.float32) if out_rest is None else with_rest(out.to(tl.float32), out_rest, lse, REST_SHIFT)
-            delta += tl.sum(whole * dout.to(tl.float32), 1)
+        whole = out.to(tl.float32) if out_rest is None else with_rest(out.to(tl.float32), out_rest, lse, REST_SHIFT)
+        delta += tl.sum(whole * dout.to(tl.float32), 1)
     if stats.offsets is not None:
         if stats.CENTRED:
             coarse = is_flat(saved.lse, terms, sequence, work.head, work.tile, stats.BLOCK, FLAT)
