@@ -34,7 +34,7 @@ def test_only_the_values_have_an_offset(backend, queries):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_long_rows(gpu_backend, dtype):
     """Tensor cores cut off what they add, so the output's error grows with the keys."""
-    for keys in (2**12, 2**15, 2**18):
+    for keys in (2**11, 2**12, 2**14, 2**15, 2**18):
         for spread in (0.3, 1.0, 2.0):
             inputs = two_kinds(gpu_backend, 64, keys, spread=spread)
             assert_dq_beats_eager(*(x.to(dtype) for x in inputs), label=f"{keys} keys, spread {spread}")

@@ -81,6 +81,9 @@ def test_each_kind_of_case_is_checked_and_timed(case):
         if result.entrant == "sdpa" and result.status == "cannot run":
             assert result.note.startswith("has no")
             continue
+        if result.entrant == "sdpa" and getattr(case.workload, "key_offset", 0):  # It does not centre the keys.
+            assert result.status == "wrong" and result.note.startswith("dq is off")
+            continue
         assert result.status == "ok", result.note
         assert result.rate > 0
         workload = case.plain if result.entrant == "plain" else case.workload

@@ -1,8 +1,8 @@
 """Finds the tiles of queries whose output is too coarse to give delta, even with `out_rest.py`.
 
 A forward rounds its weights to 16 bits, and their errors meet any offset in the values. Mostly they cancel, as eager
-PyTorch's do. But weights that are nearly equal all round one way. And where keys cannot be centred, all of their own
-offset meets what is left.
+PyTorch's do. But weights that are nearly equal all round one way, and so do a long row's sums. And where keys
+cannot be centred, all of their own offset meets what is left.
 """
 
 import triton
@@ -40,6 +40,12 @@ def is_flat(
     floor = float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)) + 1.0
     highest = tl.max(sample)
     return (highest > floor) & (highest - tl.min(tl.where(sample > floor, sample, highest)) < LIMIT)
+
+
+@triton.jit
+def is_long(sequence: Sequence, EPS: tl.constexpr) -> tl.tensor:
+    """Tensor cores cut off each sum in fp32. Past 16k keys in bf16, or 2k in fp16, that may outgrow eager's error."""
+    return sequence.key_end - sequence.key_start > 2**21 * EPS
 
 
 @triton.jit
