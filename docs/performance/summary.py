@@ -1,4 +1,4 @@
-"""Draws the README's plot from the published runs: `python docs/performance/summary.py`."""
+"""Draws the README's plot from the published run: `python docs/performance/summary.py`."""
 
 from pathlib import Path
 
@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 from attnkit.tools.bench.report import Report
 
 FOLDER = Path(__file__).parent
-RUNS = ("h100.json", "h200.json")  # Where both have a suite, the last is shown.
 FASTER, SLOWER = "#2a7ab9", "#c8553d"
 
 # Each bar's label, and the suite and the line of its summary that it shows.
@@ -24,7 +23,7 @@ BARS = {
 
 
 def main() -> None:
-    suites = [suite for name in RUNS for suite in Report.load(FOLDER / name).suites]
+    suites = Report.load(FOLDER / "h100.json").suites
     found = {(suite.name, line.what): line.value for suite in suites for line in suite.summary}
     speeds, labels = zip(*sorted((found[place], label) for label, place in BARS.items()), strict=True)
     figure = Figure(figsize=(8, 2.7), layout="constrained")
@@ -32,7 +31,7 @@ def main() -> None:
     bars = axes.barh(labels, speeds, color=[FASTER if speed >= 1 else SLOWER for speed in speeds])
     axes.bar_label(bars, fmt="{:.2f}", padding=3, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("attnkit's speed over the peer's (H100 or H200, bf16)")
+    axes.set_xlabel("attnkit's speed over the peer's (H100, bf16)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(FOLDER / "summary.png", dpi=100)
 

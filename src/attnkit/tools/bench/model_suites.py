@@ -74,7 +74,6 @@ SUITES = (
             *by_phase("fp32", "sdpa", 1.2, ["both"]),
             Ratio("77 keys, forward / sdpa", ("sdpa",), 1.0, topic="cross", phase="forward"),
             Ratio("keys with an offset, backward / without", ("plain",), topic="offset"),
-            Ratio("keys with an offset, backward / FA4", ("fa4",), topic="offset"),
             Ratio("even attention, backward / uneven", ("plain",), topic="even"),
             Ratio("a forward in training / in inference", ("plain",), topic="tracked"),
             Ratio("packed / the best peer", (), topic="packed"),
