@@ -156,6 +156,7 @@ for name in ("hopper", "triton"):
 CASES["hopper-deterministic"] = partial(attend, "hopper", 128, causal=True, deterministic=True)
 CASES |= {f"trained-{dims[0]}": partial(trained, *dims) for dims in ((128, 128), (192, 128), (256, 256), (512, 512))}
 CASES["many-tiles"] = partial(trained, 64, 64, Shape(9, 131, 300, 12, 12))
+CASES["long-rows"] = partial(attend, "hopper", 64, Shape(2, 181, 2100, 4, 2))
 CASES["few-keys"] = partial(trained, 40, 40, Shape(2, 181, 77, 4, 2))
 
 
