@@ -19,6 +19,8 @@ import attnkit
 from attnkit import nn, sparse
 from attnkit.backends.side_kernels import mask_tiles
 from attnkit.compat.flash_attn.layers.rotary import apply_rotary_emb
+from attnkit.functional.arguments import parse
+from attnkit.ops.attention import operators
 from attnkit.runtime.launch import Launch
 
 GPU = Backend("triton", "cuda")
@@ -118,6 +120,17 @@ def diffuse(backend):
         train(attnkit.attention, q / 2**14, k, v + 8, sinks=GPU.randn(4, dtype=torch.float32))
 
 
+@torch.no_grad()
+def handed():
+    """The same in an explicit backward, and in a ring's block."""
+    q, k, v = GPU.qkv(SHAPE, dim=72)
+    inputs, sinks = (q / 2**14, k, v + 8), GPU.randn(4, dtype=torch.float32)
+    out, lse = attnkit.attention(*inputs, sinks=sinks, return_lse=True)
+    attnkit.attention_backward(q, *inputs, out, lse, sinks=sinks)
+    tensors, settings = parse(*inputs, {})
+    operators.excess_share(tensors | {"dout": q, "out": out.float(), "lse": lse}, settings)
+
+
 def bits():
     """From many ranges, and from a mask."""
     starts = torch.randint(300, (2, 1, 181, 5), device=GPU.device)
@@ -144,7 +157,7 @@ def softmax():
 
 
 CASES = {"lists": lambda: attend("triton", 64, sparsity=list_pattern(GPU, (2, 4), 181, 300))}
-CASES |= {case.__name__: case for case in (decode, latent, triangle, selectors, softmax, bits, rotary)}
+CASES |= {case.__name__: case for case in (decode, latent, triangle, selectors, softmax, bits, rotary, handed)}
 CASES["pages"], CASES["gathered"] = partial(serving, 16, num_splits=3), partial(serving, 3, batch_invariant=True)
 CASES["e4m3"] = partial(serving, 16, torch.float8_e4m3fn, descale=(None, 0.5, 0.5))
 for name in ("hopper", "triton"):

@@ -222,13 +222,15 @@ class Options(NamedTuple):
     """Nobody reads a forward's LSE, so it may be written anywhere, and need not be exact."""
     keeps_rest: bool = False
     """A forward also writes `Outputs.out_rest`, since the kernels' backward will follow."""
+    checks_delta: bool = False
+    """A backward without `whole_rows` finds out which rows are whole, and mends their delta."""
 
 
 # Features are the names of the fields above. A back end or a fast path lists those that it knows, from these sets, and
 # leaves every other call to a path that does. So an option that someone forgets is refused, and never ignored.
 PLAIN = frozenset(
     {"q", "k", "v", "layout", "scale", "deterministic", "out_dtype", "tf32", "check", "backend", "whole_rows"}
-    | {"v_in_k", "only_first", "keeps_rest"}
+    | {"v_in_k", "only_first", "keeps_rest", "checks_delta"}
 )
 RANGES = frozenset(
     {"left", "right", "q_offset", "key_start", "key_end", "appended", "num_splits"}

@@ -6,19 +6,9 @@ With delta from the output, dq is several times as far off as eager's in these c
 import pytest
 import torch
 from support.compare import to_rows
-from support.offsets import assert_dq_beats_eager, clusters
+from support.offsets import assert_dq_beats_eager, even
 
 from attnkit.sparse import Pattern
-
-EVEN = 2**-11
-"""A spread of scores at which weights are rounded alike in bf16. In fp16 that is an eighth of it."""
-
-
-def even(backend, queries, keys, dim=64, heads=1):
-    """Eager PyTorch holds these probabilities exactly, if a query sees a power of 2 of the keys."""
-    k, v = clusters(backend, 1, keys, dim, 1), clusters(backend, 1, keys, dim, 8)
-    spread = EVEN if k.dtype == torch.bfloat16 else EVEN / 8
-    return spread * backend.randn(1, queries, heads, dim, dtype=k.dtype), k, v
 
 
 @pytest.mark.parametrize(("queries", "dim"), [(1, 64), (16, 64), (65, 64), (65, 128), (65, 256)])

@@ -74,6 +74,18 @@ def seeded(function, *arguments, **options):
     return function(*arguments, **options)
 
 
+def on_backend(name, function, *arguments, **options):
+    with use_backend(name) if name else contextlib.nullcontext():
+        return function(*arguments, **options)
+
+
+def hops(q, k, v):
+    """How often a ring's forward and backward send something on."""
+    with mock.patch.object(ring, "shift", wraps=ring.shift) as shift:
+        attend("ring_attention", {"q": q, "k": k, "v": v}, torch.ones_like(q))
+    return shift.call_count
+
+
 def in_inference_mode(method, q, k, v):
     with torch.inference_mode():
         return parallel.gather(getattr(parallel, method)(*map(parallel.shard, (q, k, v)), causal=True))

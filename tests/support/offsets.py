@@ -4,23 +4,39 @@ import torch
 
 from support.compare import assert_within, differentiate, oracle_for, random_dout, run
 
+EVEN = 2**-11
+"""A spread of scores at which weights are rounded alike in bf16. In fp16 that is an eighth of it."""
 
-def assert_dq_beats_eager(q, k, v, dlse=None, *, attend=None, label="", **options):
-    """With no floor, and no allowance for what the output's rounding brings. `attend(q)` may stand in for the call."""
+
+def assert_beats_eager(dq, q, k, v, dout, dlse=None, *, label="", **options):
+    """With no floor, and no allowance for what the output's rounding brings."""
     __tracebackhide__ = True
-    dout, oracle = random_dout(q, v), oracle_for(q, k, options)
-    terms = {name: options[name] for name in ("sinks", "bias") if name in options}
+    oracle, terms = oracle_for(q, k, options), {name: options[name] for name in ("sinks", "bias") if name in options}
     want, eager = (
         differentiate(lambda q: oracle(q.dtype, q, k, v, **terms), {"q": x}, dout, dlse)["dq"] for x in (q.double(), q)
     )
+    assert_within("dq", dq, want, 1.5 * ((eager - want).norm() / want.norm()).item(), label)
+
+
+def assert_dq_beats_eager(q, k, v, dlse=None, *, attend=None, label="", **options):
+    """Through autograd. `attend(q)` may stand in for the call."""
+    __tracebackhide__ = True
+    dout = random_dout(q, v)
     got = differentiate(lambda q: (attend(q), None), {"q": q}, dout) if attend else run(q, k, v, dout, dlse, **options)
-    assert_within("dq", got["dq"], want, 1.5 * ((eager - want).norm() / want.norm()).item(), label)
+    assert_beats_eager(got["dq"], q, k, v, dout, dlse, label=label, **options)
 
 
 def clusters(backend, count, length, dim, size):
     """(1, length, 1, dim): rows take turns among `count` offsets."""
     offsets = size * backend.randn(count, 1, dim, dtype=torch.bfloat16).sign()
     return (backend.randn(length, 1, dim, dtype=torch.bfloat16) + offsets[torch.arange(length) % count])[None]
+
+
+def even(backend, queries, keys, dim=64, heads=1):
+    """Eager PyTorch holds these probabilities exactly, if a query sees a power of 2 of the keys."""
+    k, v = clusters(backend, 1, keys, dim, 1), clusters(backend, 1, keys, dim, 8)
+    spread = EVEN if k.dtype == torch.bfloat16 else EVEN / 8
+    return spread * backend.randn(1, queries, heads, dim, dtype=k.dtype), k, v
 
 
 def two_kinds(backend, queries, keys, dim=64, heads=1, spread=1.0):

@@ -115,7 +115,8 @@ def attention_backward(
     with torch.no_grad():
         if is_additive(tensors, settings):
             saved["lse_rest"] = _lost_digits(tensors, settings, saved)
-        found = derivatives.gradients(tensors | saved, settings | {"fp8": False}, ("bias", "sinks"))
+        settings = settings | {"fp8": False, "checks_delta": q.itemsize == 2}
+        found = derivatives.gradients(tensors | saved, settings, ("bias", "sinks"))
     return AttentionGradients(*(found.get(name) for name in ("q", "k", "v", "bias", "sinks", "delta")))  # type: ignore[arg-type]
 
 

@@ -1,10 +1,13 @@
 """Ring attention: queries stay, keys and values travel from rank to rank, and the partial results are merged."""
 
 import contextlib
+import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, Unpack, overload
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -16,6 +19,7 @@ from attnkit.parallel.calls import axes, check_call
 from attnkit.parallel.groups import Group, process_group, together
 from attnkit.parallel.transfers import Arrival, shift
 from attnkit.problem import Inputs, Options, Outputs, Saved, is_additive
+from attnkit.runtime.plan_cache import Settings, Tensors
 
 
 @overload
@@ -99,8 +103,12 @@ class _Ring(torch.autograd.Function):
         # The settings that held in the forward, and not those around the call to backward.
         backend = use_backend(options.backend) if options.backend else contextlib.nullcontext()
         with backend, torch.autocast(out.device.type, enabled=False):
-            saved = Saved(dout=dout, out=out, lse=lse, dlse=dlse, lse_rest=lse_rest)
-            return None, None, None, *_backward(group, steps, options, Inputs._make(inputs), saved)
+            own: Inputs[Tensor] = Inputs._make(inputs)
+            saved = Saved(dout=dout, out=out, lse=lse, dlse=None, lse_rest=lse_rest)
+            if derivatives.rounds_weights(own.q, options.backend):
+                error = _delta_error(group, steps, options, own, saved)
+                dlse = -error if dlse is None else dlse - error  # The kernels use delta - dlse.
+            return None, None, None, *_backward(group, steps, options, own, saved._replace(dlse=dlse))
 
 
 def _circulate(
@@ -141,6 +149,45 @@ def _merged(a: Outputs[Tensor], b: Outputs[Tensor], layout: str) -> Outputs[Tens
     return Outputs(out, lse, (common - lse + small).masked_fill_(lse.isneginf(), 0))
 
 
+def _block_call(
+    options: Options, inputs: Inputs[Tensor], saved: Saved[Tensor], size: int, block: Block, **changed: Any
+) -> tuple[Tensors, Settings]:
+    """For a backward on one block. `inputs` holds the keys and values that have arrived."""
+    (rows, columns), dim = block, axes(options.layout)[0]
+    keywords = block_options(inputs, options, size, block) | changed
+    tensors, settings = parse(rows.of(inputs.q, dim), columns.of(inputs.k, dim), columns.of(inputs.v, dim), keywords)
+    for name, x in saved._asdict().items():
+        if x is not None:
+            tensors[name] = rows.of(x, dim if name in ("out", "dout") else -1)
+    return tensors, settings
+
+
+def _delta_error(
+    group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor], saved: Saved[Tensor]
+) -> Tensor:
+    """The extra pass of `exact_delta.py`. The keys go round for it only if some rank has a coarse tile."""
+    error, counts = torch.zeros_like(saved.lse), Counter(block.queries for blocks in steps for block in blocks)
+    k, v = inputs.k, inputs.v
+    for step, blocks in enumerate(steps):
+        if step == 1 and not _any_rank(group, ~error.isnan().all()):
+            break
+        if step:
+            k, v = shift(group, (k, v), 1)()
+        for block in blocks:
+            # The sinks sway which tiles are coarse, so each of a row's blocks takes an equal part of them.
+            sinks = None if inputs.sinks is None else inputs.sinks.float() - math.log(counts[block.queries])
+            call = _block_call(options, inputs._replace(k=k, v=v), saved, group.size(), block, sinks=sinks)
+            block.queries.of(error, -1).add_(*operators.excess_share(*call))
+    return error.nan_to_num_(0)
+
+
+def _any_rank(group: ProcessGroup, flag: Tensor) -> bool:
+    if flag.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True
+    dist.all_reduce(count := flag.int(), group=group)
+    return bool(count)
+
+
 def _backward(
     group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor], saved: Saved[Tensor]
 ) -> Inputs[Tensor]:
@@ -157,12 +204,8 @@ def _backward(
         dk, dv = zeros(k), zeros(v)
         for block in blocks:
             rows, columns = block
-            keywords = block_options(inputs, options, group.size(), block) | {"out_dtype": dq.dtype}
-            tensors, settings = parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
-            for name, x in saved._asdict().items():
-                if x is not None:
-                    tensors[name] = rows.of(x, dim if name in ("out", "dout") else -1)
-            share = derivatives.gradients(tensors, settings, ("sinks",) if dbias is None else ("sinks", "bias"))
+            call = _block_call(options, inputs._replace(k=k, v=v), saved, group.size(), block, out_dtype=dq.dtype)
+            share = derivatives.gradients(*call, ("sinks",) if dbias is None else ("sinks", "bias"))
             rows.of(dq, dim).add_(share["q"])
             columns.of(dk, dim).add_(share["k"])
             columns.of(dv, dim).add_(share["v"])

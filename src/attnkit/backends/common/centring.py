@@ -22,12 +22,17 @@ WORTHWHILE = tl.constexpr(0.75)
 
 
 def is_corrected(problem: Problem) -> bool:
-    """Here or by `exact_delta.py`. The sum over only some of a row's keys is not known."""
-    return problem.options.whole_rows and problem.dtype.itemsize == 2
+    """Here or by `exact_delta.py`."""
+    return (problem.options.whole_rows or problem.options.checks_delta) and problem.dtype.itemsize == 2
+
+
+def weighs_scores(problem: Problem) -> bool:
+    return not problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
 
 
 def is_centred(problem: Problem) -> bool:
-    return is_corrected(problem) and problem.features <= SHIFTED_SCORES | {"fill_masked", "score_shift"}
+    """The sum over only some of a row's keys is not known."""
+    return is_corrected(problem) and problem.options.whole_rows and not weighs_scores(problem)
 
 
 @triton.jit

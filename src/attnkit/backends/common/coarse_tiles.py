@@ -5,16 +5,32 @@ PyTorch's do. But weights that are nearly equal all round one way, and so do a l
 cannot be centred, all of their own offset meets what is left.
 """
 
+import torch
 import triton
 import triton.language as tl
 
+from attnkit.backends.common.centring import weighs_scores
 from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.strided import Strided, load_rows, plane
+from attnkit.problem import Problem, Saved
+from attnkit.runtime.view import View
 
 SAMPLE = tl.constexpr(32)
 TWINS = tl.constexpr(1 - 2**-6)
 """The correlation of two outputs that are nearly all offset."""
+
+
+def twins_from(problem: Problem, saved: Saved[View]) -> int:
+    """The number of keys from which a sequence takes the test of `has_twins`, or 0 if all do.
+
+    Tensor cores cut off each sum in fp32. Past 16k keys in bf16, or 2k in fp16, that may outgrow eager's error.
+    A row that is shared among calls must get the same flag in each, whatever its share of the keys.
+    """
+    long = int(2**21 * torch.finfo(problem.dtype).eps) + 1
+    is_rounded = saved.out.dtype.itemsize == 2 and saved.out_rest is None
+    is_shared = not problem.options.whole_rows and problem.keys >= long
+    return 0 if is_rounded or is_shared or weighs_scores(problem) else long
 
 
 @triton.jit
@@ -35,17 +51,14 @@ def is_flat(
     BLOCK: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> tl.tensor:
-    """Whether a tile's LSEs lie within LIMIT, as those of nearly equal weights do, and no sink is the cause."""
+    """Whether a tile's LSEs lie within LIMIT, as those of nearly equal weights do, and no sink is the cause.
+
+    Rows that see no key are left out.
+    """
     sample = tl.load(query_origin(lse, sequence, head) + _some_rows(sequence, tile, BLOCK) * lse.row)
-    floor = float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)) + 1.0
+    empty = float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32)
     highest = tl.max(sample)
-    return (highest > floor) & (highest - tl.min(tl.where(sample > floor, sample, highest)) < LIMIT)
-
-
-@triton.jit
-def is_long(sequence: Sequence, EPS: tl.constexpr) -> tl.tensor:
-    """Tensor cores cut off each sum in fp32. Past 16k keys in bf16, or 2k in fp16, that may outgrow eager's error."""
-    return sequence.key_end - sequence.key_start > 2**21 * EPS
+    return (highest > empty + 1.0) & (highest - tl.min(tl.where(sample > empty + 2**-10, sample, highest)) < LIMIT)
 
 
 @triton.jit
@@ -62,4 +75,4 @@ def has_twins(
         sizes += tl.sum(sample.to(tl.float32) * sample.to(tl.float32), 1, keep_dims=True)
     twins = (2 * products > TWINS * (sizes + sizes.T)) & (rows != rows.T)
     votes = tl.sum(4 * tl.max(twins.to(tl.int32), 1, keep_dims=True) - (sizes > 0).to(tl.int32))
-    return (votes > 0) | ((sequence.queries < SAMPLE) & (sequence.key_end - sequence.key_start > SAMPLE))
+    return (votes > 0) | (sequence.queries < SAMPLE)

@@ -114,6 +114,8 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
     with torch.autocast("cpu", enabled=False):
         for scorer, block, mine in _backward_blocks(problem, inputs, saved, fuse):
             _add_gradients(scorer, block, mine, sums, fuse)
+    if problem.options.checks_delta:  # The caller is promised the delta of the output that it handed over.
+        torch.sum(saved.out.to(dtype) * saved.dout, -1, keepdim=True, out=sums.delta)
     _store(gradients, sums)
 
 
@@ -139,7 +141,7 @@ def _backward_blocks(
     """Each with its own rows of `saved`."""
     saved = saved._replace(lse=never_empty(saved.lse))
     # A 16-bit output's rounding would reach dq through delta, magnified by any offset that the keys share.
-    redo = problem.options.whole_rows and saved.out.itemsize == 2
+    redo = (problem.options.whole_rows or problem.options.checks_delta) and saved.out.itemsize == 2
     for part, blocks in walk(problem, inputs, fuse):
         scorer = Scorer(problem, inputs, part)
         for block in blocks:
@@ -148,8 +150,17 @@ def _backward_blocks(
             )
             if redo:
                 block = block._replace(tiles=list(block.tiles))
-                mine = mine._replace(out=_attend(scorer, block, fused.takes(problem)).out)
+                out, lse, *_ = _attend(scorer, block, fused.takes(problem))
+                if not problem.options.whole_rows:
+                    out = out.where(_is_whole(mine, out, lse, torch.finfo(saved.out.dtype).eps), mine.out)
+                mine = mine._replace(out=out)
             yield scorer, block, mine
+
+
+def _is_whole(saved: Saved[Tensor], out: Tensor, lse: Tensor, eps: float) -> Tensor:
+    """For each row: whether what was saved is this `out` and `lse`, but for rounding."""
+    error, size = (x.abs().amax(-1, keepdim=True) for x in (saved.out - out, out))
+    return ((saved.lse - lse).abs() < eps / 4 + 2**-20 * lse.abs()) & (error <= eps * size)
 
 
 def _store(gradients: Sequence[Tensor | None], sums: Sequence[Tensor | None]) -> None:

@@ -10,6 +10,7 @@ from attnkit.backends.side_kernels.check_edges import check_values
 from attnkit.backends.triton.backward import backward
 from attnkit.backends.triton.captured_gradients import captured_gradients
 from attnkit.backends.triton.dual import dual
+from attnkit.backends.triton.exact_delta import excess_share
 from attnkit.backends.triton.forward import forward, portable_forward
 from attnkit.backends.triton.hessian import hessian
 from attnkit.backends.triton.probabilities import probabilities
@@ -26,6 +27,7 @@ __all__ = [
     "declines",
     "describe",
     "dual",
+    "excess_share",
     "forward",
     "hessian",
     "probabilities",

@@ -28,7 +28,6 @@ from attnkit.backends.common.strided import Strided, load_rows, store_rows
 from attnkit.backends.side_kernels.longest_first import longest_first
 from attnkit.backends.side_kernels.partial_sums import key_gradient_parts
 from attnkit.backends.side_kernels.row_stats import (
-    DELTA,
     RowStats,
     excess_origin,
     key_centre,
@@ -133,8 +132,11 @@ def query_tile(
     sequence: Sequence,
     head: tl.tensor,
     row: tl.tensor,
-) -> None:
-    """Without a `result`, it leaves out the last product and makes delta exact."""
+) -> tuple:
+    """Returns (heads, rows, live, excess, mass), where a row's mass is the sum of its probabilities.
+
+    Without a `result`, it leaves out the last product and does nothing else.
+    """
     SPAN: tl.constexpr = 1 if config.HEADS else config.QUERIES
     slots = tl.arange(0, config.QUERIES)
     if config.HEADS:  # Rows that are left over repeat the first heads, with probabilities of 0.
@@ -178,7 +180,7 @@ def query_tile(
                     dq_tail = tl.dot(ds, k_tail, dq_tail, input_precision=config.PRECISION)
             if stats.CENTRED or result is None:
                 excess += tl.sum(ds.to(tl.float32), 1, keep_dims=True)
-            if result is None and terms.sinks is not None:
+            if result is None:
                 mass += tl.sum(p, 1, keep_dims=True)
             if sums is not None:
                 target = own_sums if sums.IN_TURN else kv_head
@@ -194,17 +196,11 @@ def query_tile(
 
     columns = tl.arange(0, config.D)[None, :]
     if stats.CENTRED or result is None:
-        initial = tl.load(excess_origin(stats, batch, sequence, heads) + rows)
-        excess += initial
+        excess += tl.load(excess_origin(stats, batch, sequence, heads) + rows)
     if stats.CENTRED:
         dq -= excess * key_centre(stats, batch, sequence, head, columns, result)
     live = slots[:, None] < config.HEADS if config.HEADS else rows < sequence.queries
-    if result is None:
-        tl.debug_barrier()  # Several threads hold a row, and all must have read what one of them now replaces.
-        tl.store(stats_origin(stats, batch, sequence, heads) + DELTA * stats.stride + rows, delta + excess, mask=live)
-        if terms.sinks is not None:  # Their share of the known sum follows delta.
-            tl.store(excess_origin(stats, batch, sequence, heads) + rows, initial - (1 - mass) * excess, mask=live)
-    else:
+    if result is not None:
         factor = terms.scale * sequence_verdict(batch, sequence) * list_verdict(sparse, batch, sequence, head, row)
         origin = query_origin(result, sequence, heads)
         store_rows(result, origin, rows, columns, live, dq * factor)
@@ -213,6 +209,7 @@ def query_tile(
             if stats.CENTRED:
                 dq_tail -= excess * key_centre(stats, batch, sequence, head, columns, result)
             store_rows(result, origin, rows, columns, live, dq_tail * factor)
+    return heads, rows, live, excess, mass
 
 
 @triton.jit

@@ -1,5 +1,11 @@
-"""Works delta out from the probabilities, in the tiles that `coarse_tiles.py` finds. Most calls have none."""
+"""Works delta out from the probabilities, in the tiles that `coarse_tiles.py` finds. Most calls have none.
 
+The exact delta makes a whole row's ds sum to a known number, so the *excess* over that number is delta's error.
+"""
+
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
@@ -7,13 +13,23 @@ from attnkit.backends.common.block_ranges import TileList
 from attnkit.backends.common.centring import is_corrected
 from attnkit.backends.common.partial_tiles import PartialTiles, partial_tiles_of
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work
-from attnkit.backends.common.scores import Terms, terms_of
-from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
-from attnkit.backends.side_kernels.row_stats import RowStats, coarse_flags, prepare_rows
+from attnkit.backends.common.scores import LN2, Terms, terms_of
+from attnkit.backends.common.sequences import Batch, Sequence, batch_of, open_sequence, query_origin
+from attnkit.backends.common.strided import Strided, by_row, load_rows, plane
+from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
+from attnkit.backends.side_kernels.row_stats import (
+    DELTA,
+    RowStats,
+    coarse_flags,
+    excess_origin,
+    load_stats,
+    prepare_rows,
+    stats_origin,
+)
 from attnkit.backends.side_kernels.tile_lists import list_keys
 from attnkit.backends.triton.backward_dq import query_tile
 from attnkit.backends.triton.loop_parts import WHOLE, Sparse, lists_of
-from attnkit.backends.triton.operands import Config, Operands, launch_options, operands_of, query_tiling
+from attnkit.backends.triton.operands import Config, Operands, launch_options, operands_of, query_tiling, tiled
 from attnkit.backends.triton.tuning import choose_tiles
 from attnkit.problem import PLAIN, RANGES, Problem, Saved
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -25,14 +41,35 @@ MOST_TILES = tl.constexpr(128)
 """For one program, which reads all their flags at once. So a launch that finds none is over in a single wave."""
 
 
+class Handed(NamedTuple):
+    """An output that may have come from other keys too."""
+
+    out: Strided
+    EPS: tl.constexpr
+
+
 def mended_rows(
     plan: Plan, problem: Problem, saved: Saved[View], delta: View, block: int, clear: tuple[View, ...] = ()
 ) -> RowStats:
     """`prepare_rows`, and then this pass."""
     stats = prepare_rows(plan, problem, saved, delta, block, clear)
-    if not is_corrected(problem):
-        return stats
-    tiles = choose_tiles(problem, "dq")
+    if is_corrected(problem):
+        handed = Handed(tiled(problem, saved.out), tl.constexpr(torch.finfo(problem.dtype).eps))
+        _plan_pass(plan, problem, saved, stats, None if problem.options.whole_rows else handed, None)
+    return stats
+
+
+def excess_share(plan: Plan, problem: Problem, saved: Saved[View], share: View) -> None:
+    """Writes these keys' share of the excess, for the rows of coarse tiles alone."""
+    problem = with_mask_tiles(plan, problem)
+    stats = prepare_rows(plan, problem, saved, problem.like_lse(plan.empty(problem.lse_shape, torch.float32)), 64)
+    _plan_pass(plan, problem, saved, stats, None, by_row(share, problem.batch_shape))
+
+
+def _plan_pass(
+    plan: Plan, problem: Problem, saved: Saved[View], stats: RowStats, handed: Handed | None, share: Strided | None
+) -> None:
+    tiles, block = choose_tiles(problem, "dq"), stats.BLOCK.value
     tiles = tiles._replace(stages=min(tiles.stages, 2))  # For `at_once` programs on an SM.
     if tiles.owned > block:
         tiles = tiles._replace(owned=block, warps=4)
@@ -46,9 +83,8 @@ def mended_rows(
     uncentred = stats._replace(CENTRED=tl.constexpr(False))
     shared = (operands_of(problem, saved.dout), uncentred, batch_of(problem), terms_of(problem))
     listed = list_keys(plan, problem, tiles.streamed) if problem.sparse else None  # Padding's list would cost a launch.
-    arguments = (*shared, listed, lists_of(problem), partial_tiles_of(problem), schedule, config)
+    arguments = (*shared, listed, lists_of(problem), partial_tiles_of(problem), schedule, config, handed, share)
     launch(plan, portable_delta, programs, *arguments, **launch_options(tiles))
-    return stats
 
 
 @triton.jit
@@ -62,6 +98,8 @@ def portable_delta(
     partial: PartialTiles,
     schedule: Schedule,
     config: Config,
+    handed: Handed,
+    share: Strided,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_previous(PDL)
@@ -78,4 +116,55 @@ def portable_delta(
                 earlier = tl.load(flags + index - back * schedule.tiles, mask=back <= head % config.HEADS, other=0.0)
                 head, end = head - head % config.HEADS, tl.where(tl.max(earlier) == 0, end, first)
             for row in range(first, end, 1 if config.HEADS else config.QUERIES):
-                query_tile(x, stats, batch, terms, listed, sparse, partial, config, None, None, sequence, head, row)
+                sums = query_tile(
+                    x, stats, batch, terms, listed, sparse, partial, config, None, None, sequence, head, row
+                )
+                if share is None:
+                    _mend(x, stats, batch, terms, config, handed, sequence, sums)
+                else:
+                    heads, rows, live, excess, _ = sums
+                    tl.store(query_origin(share, sequence, heads) + rows * share.row, excess, mask=live)
+
+
+@triton.jit
+def _mend(
+    x: Operands,
+    stats: RowStats,
+    batch: Batch,
+    terms: Terms,
+    config: Config,
+    handed: Handed,
+    sequence: Sequence,
+    sums: tl.tuple,
+) -> None:
+    heads, rows, live, excess, mass = sums
+    at, excess_at = stats_origin(stats, batch, sequence, heads), excess_origin(stats, batch, sequence, heads)
+    shift, delta, rest = load_stats(stats, at + rows)
+    if handed is not None:  # A row is whole if its probabilities sum to 1, and rounding can explain its excess.
+        lse, missing = shift * LN2 if terms.FOLDED else shift, 1 - mass
+        if terms.sinks is not None:
+            missing -= tl.exp(tl.load(plane(terms.sinks, sequence.batch, heads)).to(tl.float32) - lse - rest * LN2)
+        is_whole = tl.abs(missing) < tl.minimum(handed.EPS / 4 + 2**-20 * tl.abs(lse), 2**-5)
+        room = 2 * handed.EPS * _delta_size(handed.out, x.dout, sequence, heads, rows, live, config.DV)
+        excess = tl.where(is_whole & (tl.abs(excess) <= room), excess, 0.0)
+    initial = tl.load(excess_at + rows)
+    tl.debug_barrier()  # Several threads hold a row, and all must have read what one of them now replaces.
+    tl.store(at + DELTA * stats.stride + rows, delta + excess, mask=live)
+    if terms.sinks is not None:  # Their share of the known sum follows delta.
+        tl.store(excess_at + rows, initial - (1 - mass) * excess, mask=live)
+
+
+@triton.jit
+def _delta_size(
+    out: Strided, dout: Strided, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, live: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    """What delta's error grows with: its size, for errors that the channels share, and its terms' norm for the rest."""
+    total, squares = tl.zeros(live.shape, tl.float32), tl.zeros(live.shape, tl.float32)
+    CHUNK: tl.constexpr = min(D, 64)
+    for first in range(0, D, CHUNK):
+        columns = first + tl.arange(0, CHUNK)[None, :]
+        products = load_rows(out, query_origin(out, sequence, heads), rows, columns, live).to(tl.float32)
+        products *= load_rows(dout, query_origin(dout, sequence, heads), rows, columns, live).to(tl.float32)
+        total += tl.sum(products, 1, keep_dims=True)
+        squares += tl.sum(products * products, 1, keep_dims=True)
+    return tl.abs(total) + tl.sqrt(squares)

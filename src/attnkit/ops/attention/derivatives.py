@@ -48,12 +48,16 @@ def _over_rows(by_row: Tensor, sinks: Tensor) -> Tensor:
     return by_row.sum([*range(by_row.ndim - 2), -1]).to(sinks.dtype)
 
 
+def rounds_weights(q: Tensor, backend: str | None) -> bool:
+    """The kernels do, to 16 bits. The CPU computes in fp32."""
+    return q.itemsize == 2 and backend != "cpu" and (q.is_cuda or backend is not None)
+
+
 def _before_backward(tensors: Tensors, settings: Settings) -> Settings:
     """The CPU's backward works the output out again, and so does one after FP8."""
-    q, backend = tensors["q"], settings.get("backend")
-    is_rounded = q.itemsize == 2 and settings.get("out_dtype", q.dtype).itemsize == 2
-    on_kernels = backend != "cpu" and (q.is_cuda or backend is not None)
-    return {"keeps_rest": True} if is_rounded and on_kernels and not settings.get("fp8") else {}
+    q = tensors["q"]
+    is_rounded = rounds_weights(q, settings.get("backend")) and settings.get("out_dtype", q.dtype).itemsize == 2
+    return {"keeps_rest": True} if is_rounded and not settings.get("fp8") else {}
 
 
 def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:

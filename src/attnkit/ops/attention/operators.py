@@ -114,6 +114,9 @@ backward = _operator(
 )
 """(dq, dk, dv, dbias, delta)"""
 
+excess_share = _running(planner.excess_share)
+"""(share,): summed over all of a row's keys, it is delta's error. Nothing traces it, so it is no operator."""
+
 captured_backward = _operator(
     schema(
         "attention_captured_backward",

@@ -78,6 +78,17 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
     return gradients
 
 
+def excess_share(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
+    """On the kernels, in 16 bits. It is NaN in the rows that need no mending, whichever keys are given."""
+    problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY | {"checks_delta": True})
+    saved = validate.saved_of(problem, views)
+    problem, backend = _begin(plan, problem)
+    plan.call(torch.Tensor.fill_, share := _like_lse(plan, problem), torch.nan)
+    if not problem.empty:
+        _lender(problem, backend).excess_share(plan, problem, saved, share)
+    return [share]
+
+
 def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY)
     saved = validate.saved_of(problem, views)

@@ -1,0 +1,63 @@
+"""dq under offsets, where a row's keys lie on several ranks."""
+
+import contextlib
+
+import pytest
+import torch
+from parallel import jobs
+from parallel.cases import qkv
+from parallel.ranks import Ranks
+from support.backends import Backend
+from support.compare import assert_within, differentiate, random_dout
+from support.offsets import assert_beats_eager, even, two_kinds
+
+from attnkit import reference
+
+pytest.importorskip("triton")
+KERNELS = Backend("triton", "cuda" if torch.cuda.is_available() else "cpu")
+
+
+def check_dq(ranks, backend, q, k, v, label="", zigzag=False, **options):
+    dout, inputs = random_dout(q, v), {"q": q, "k": k, "v": v}
+    got = ranks.run(jobs.on_backend, backend, jobs.attend, "ring_attention", inputs, dout, zigzag=zigzag, **options)
+    assert_beats_eager(got[0]["dq"], q, k, v, dout, label=label, **options)
+
+
+def test_keys_and_values_that_share_an_offset(ranks, method):
+    """With delta from the rounded output, dq is about 35% off."""
+    inputs = qkv(torch.bfloat16)
+    inputs |= {name: inputs[name] + 8 for name in "kv"}
+    dout = random_dout(inputs["q"], inputs["v"])
+    want = differentiate(reference.attention, {name: x.double() for name, x in inputs.items()}, dout)
+    assert_within("dq", ranks.run(jobs.attend, method, inputs, dout)[0]["dq"], want["dq"], 0.02)
+
+
+@pytest.mark.parametrize("case", ["plain", "half the queries", "sinks", "packed"])
+def test_nearly_equal_weights(ranks, case):
+    q, k, v = even(KERNELS, 128, 512)
+    options = {}
+    if case == "half the queries":
+        q[:, :64] = KERNELS.randn(64, 1, 64, dtype=q.dtype)
+    elif case == "sinks":
+        options = {"sinks": KERNELS.randn(1, dtype=torch.float32) - 4, "zigzag": True, "window": (600, 600)}
+    elif case == "packed":
+        q, k, v, options = q[0], k[0], v[0], {"layout": "thd", "cu_seqlens_q": KERNELS.ints([0, 70, 128])}
+        options["cu_seqlens_k"] = KERNELS.ints([0, 256, 512])
+    check_dq(ranks, "triton", q, k, v, **options)
+
+
+def test_the_keys_go_round_once_more_only_for_coarse_tiles(ranks):
+    q, k, v = even(KERNELS, 128, 128)
+    usual, coarse = (ranks.run(jobs.on_backend, "triton", jobs.hops, x, k, v) for x in (torch.randn_like(q), q))
+    assert set(usual) == {3 * (ranks.size - 1)} and set(coarse) == {4 * (ranks.size - 1)}
+
+
+@pytest.mark.gpu
+def test_long_rows(tmp_path):
+    """Tensor cores cut off what they add, so the output's error grows with a shard's keys."""
+    with contextlib.closing(Ranks(2, tmp_path)) as ranks:
+        for dtype in (torch.bfloat16, torch.float16):
+            for keys in (2**12, 2**15, 2**19):
+                for spread in (0.3, 1.0, 2.0):
+                    inputs = (x.to(dtype) for x in two_kinds(KERNELS, 128, keys, spread=spread))
+                    check_dq(ranks, None, *inputs, label=f"{dtype}, {keys} keys, spread {spread}")
