@@ -46,6 +46,14 @@ def test_nearly_equal_weights(ranks, case):
     check_dq(ranks, "triton", q, k, v, **options)
 
 
+def test_the_extra_pass_under_every_term(ranks):
+    """Behind a softcap, chunks of so few queries all take it."""
+    q, k, v = two_kinds(KERNELS, 32, 256, heads=2)
+    terms = {"bias": KERNELS.randn(2, 32, 256), "mask": KERNELS.coins(256), "alibi_slopes": KERNELS.slopes(2) / 64}
+    ranges = {"causal": True, "key_range": (KERNELS.ints([70]), KERNELS.ints([250]))}
+    check_dq(ranks, "triton", q, k, v, softcap=30.0, **terms, **ranges)
+
+
 def test_the_keys_go_round_once_more_only_for_coarse_tiles(ranks):
     q, k, v = even(KERNELS, 128, 128)
     usual, coarse = (ranks.run(jobs.on_backend, "triton", jobs.hops, x, k, v) for x in (torch.randn_like(q), q))

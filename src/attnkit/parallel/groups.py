@@ -52,6 +52,14 @@ def together(group: ProcessGroup, arguments: dict[str, Any]) -> Iterator[None]:
             raise ValueError(f"rank {rank} refused this call with {message}")
 
 
+def on_any_rank(group: ProcessGroup, flag: Tensor) -> bool:
+    """Whether `flag` may be set. The host waits for it, but in a CUDA graph, which has to serve either answer."""
+    if flag.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True
+    dist.all_reduce(count := flag.int(), group=group)
+    return bool(count)
+
+
 def _describe(x: Any) -> str:
     """What the ranks have to agree on. A rank that alone skipped the backward would hang the rest."""
     if isinstance(x, Tensor):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, Literal, Unpack, overload
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -16,7 +15,7 @@ from attnkit.functional.arguments import AttentionOptions, parse
 from attnkit.ops.attention import derivatives, operators
 from attnkit.parallel.blocks import Block, Schedule, block_options, schedule
 from attnkit.parallel.calls import axes, check_call
-from attnkit.parallel.groups import Group, process_group, together
+from attnkit.parallel.groups import Group, on_any_rank, process_group, together
 from attnkit.parallel.transfers import Arrival, shift
 from attnkit.problem import Inputs, Options, Outputs, Saved, is_additive
 from attnkit.runtime.plan_cache import Settings, Tensors
@@ -169,7 +168,7 @@ def _delta_error(
     error, counts = torch.zeros_like(saved.lse), Counter(block.queries for blocks in steps for block in blocks)
     k, v = inputs.k, inputs.v
     for step, blocks in enumerate(steps):
-        if step == 1 and not _any_rank(group, ~error.isnan().all()):
+        if step == 1 and not on_any_rank(group, ~error.isnan().all()):
             break
         if step:
             k, v = shift(group, (k, v), 1)()
@@ -179,13 +178,6 @@ def _delta_error(
             call = _block_call(options, inputs._replace(k=k, v=v), saved, group.size(), block, sinks=sinks)
             block.queries.of(error, -1).add_(*operators.excess_share(*call))
     return error.nan_to_num_(0)
-
-
-def _any_rank(group: ProcessGroup, flag: Tensor) -> bool:
-    if flag.is_cuda and torch.cuda.is_current_stream_capturing():
-        return True
-    dist.all_reduce(count := flag.int(), group=group)
-    return bool(count)
 
 
 def _backward(
