@@ -48,6 +48,18 @@ def test_whole_rows_under_options(backend, case):
         assert_accurate_dq(q, k, v, dropout_p=0.001, rng_state=backend.ints([9, 4], torch.int64))
 
 
+@pytest.mark.parametrize("way", ["mask", "pattern"])
+def test_each_query_sees_a_cluster_of_its_own(backend, way):
+    k, v = (clusters(backend, 64, 64 * (40 if backend.interpreted else 200), 64, size) for size in (1, 8))
+    q = backend.randn(1, 64, 1, 64, dtype=k.dtype)
+    if way == "mask":
+        rows, columns = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
+        assert_accurate_dq(q, k, v, mask=rows[:, None] == columns % 64)
+    else:
+        pattern = Pattern.from_function(lambda b, h, i, j: i == j % 64, 64, k.shape[1], device=q.device)
+        assert_accurate_dq(q, k, v, sparsity=pattern)
+
+
 def test_heads_that_share_their_indices(general_backend):
     q, k, v = shared_offset(general_backend, 5, 256, heads=3)
     assert_accurate_dq(q, k, v, sparsity=Pattern.from_indices(torch.arange(256, device=q.device).expand(1, 1, 5, -1)))

@@ -5,6 +5,8 @@ PyTorch's do. But weights that are nearly equal all round one way, and so do a l
 cannot be centred, all of their own offset meets what is left.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +15,7 @@ from attnkit.backends.common.centring import weighs_scores
 from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.strided import Strided, load_rows, plane
-from attnkit.problem import Problem, Saved
+from attnkit.problem import PARTIAL_TILES, SCORE_FUNCTIONS, Problem, Saved
 from attnkit.runtime.view import View
 
 SAMPLE = tl.constexpr(32)
@@ -21,16 +23,31 @@ TWINS = tl.constexpr(1 - 2**-6)
 """The correlation of two outputs that are nearly all offset."""
 
 
-def twins_from(problem: Problem, saved: Saved[View]) -> int:
-    """The number of keys from which a sequence takes the test of `has_twins`, or 0 if all do.
+class Suspects(NamedTuple):
+    """Which tiles may be coarse, besides the flat ones."""
 
-    Tensor cores cut off each sum in fp32. Past 16k keys in bf16, or 2k in fp16, that may outgrow eager's error.
+    ALL: tl.constexpr
+    """No test can clear a tile."""
+    FEWEST_KEYS: tl.constexpr
+    """A sequence with so many takes the test of `has_twins`."""
+
+
+def suspects_of(problem: Problem, saved: Saved[View]) -> Suspects:
+    """Tensor cores cut off each sum in fp32. Past 16k keys in bf16, or 2k in fp16, that may outgrow eager's error.
+
     A row that is shared among calls must get the same flag in each, whatever its share of the keys.
     """
     long = int(2**21 * torch.finfo(problem.dtype).eps) + 1
     is_rounded = saved.out.dtype.itemsize == 2 and saved.out_rest is None
-    is_shared = not problem.options.whole_rows and problem.keys >= long
-    return 0 if is_rounded or is_shared or weighs_scores(problem) else long
+    is_shared = not (is_rounded or problem.options.whole_rows) and problem.keys >= long
+    fewest = 0 if is_rounded or is_shared or weighs_scores(problem) else long
+    return Suspects(tl.constexpr(is_rounded and _picks_keys(problem)), tl.constexpr(fewest))
+
+
+def _picks_keys(problem: Problem) -> bool:
+    """Whether a query may have keys that no neighbour has, and so no twin."""
+    by_query = any(x and x.step(-2) != 0 for x in (problem.inputs.mask, problem.inputs.bias))
+    return by_query or not problem.features.isdisjoint(PARTIAL_TILES | SCORE_FUNCTIONS | {"key_indices"})
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import find_centre, is_centred, is_corrected
-from attnkit.backends.common.coarse_tiles import has_twins, is_flat, twins_from
+from attnkit.backends.common.coarse_tiles import Suspects, has_twins, is_flat, suspects_of
 from attnkit.backends.common.out_rest import rest_shift, with_rest
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
@@ -73,9 +73,10 @@ def prepare_rows(
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
     k = strided(problem.inputs.k, shape, key_width) if centred else None
-    sizes = (width, key_width * centred, torch.finfo(problem.dtype).eps, corrected and twins_from(problem, saved))
-    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, *map(tl.constexpr, sizes))
-    launch(plan, _prepare_rows, schedule.total, *arguments, rest_shift(saved.out.dtype), num_warps=4)
+    suspects = suspects_of(problem, saved) if corrected else None
+    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
+    sizes = map(tl.constexpr, (width, key_width * centred, torch.finfo(problem.dtype).eps))
+    launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), num_warps=4)
     return stats
 
 
@@ -154,10 +155,10 @@ def _prepare_rows(
     batch: Batch,
     terms: Terms,
     schedule: Schedule,
+    suspects: Suspects,
     WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     EPS: tl.constexpr,
-    TWINS_FROM: tl.constexpr,
     REST_SHIFT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -185,7 +186,9 @@ def _prepare_rows(
         delta += tl.sum(whole * dout.to(tl.float32), 1)
     if stats.offsets is not None:
         coarse = is_flat(saved.lse, terms, sequence, work.head, work.tile, stats.BLOCK, 2 * EPS)
-        if not TWINS_FROM or sequence.key_end - sequence.key_start >= TWINS_FROM:
+        if suspects.ALL:
+            coarse |= True
+        elif not suspects.FEWEST_KEYS or sequence.key_end - sequence.key_start >= suspects.FEWEST_KEYS:
             coarse |= has_twins(saved.out, sequence, work.head, work.tile, stats.BLOCK, WIDTH)
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
