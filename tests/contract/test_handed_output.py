@@ -88,3 +88,25 @@ def test_other_rows_take_the_output_as_it_is(backend, change):
     oracle, weighed = oracle_for(q, k, {}), dout * to_rows(weight, "bshd")[..., None]
     want = differentiate(lambda q: oracle(q.dtype, q, k, v), {"q": q.double()}, weighed, dlse)["dq"]
     assert_within("dq", got, want, 2 * UNIT[q.dtype])
+
+
+def test_a_row_that_is_nearly_whole_beside_an_fp32_output(backend):
+    """Its first key has all but 1e-4 of the mass, so the other call's share is as large as the gradient."""
+    q, k, v = (backend.randn(1, length, 1, 64) for length in (8, 128, 128))
+    q[..., 0], k[..., 0], q[..., 1:] = 8, 0, q[..., 1:] / 8
+    k[:, 0, :, 0] = 13
+    dout, (out, lse) = random_dout(q, v), attnkit.attention(q, k, v, return_lse=True, out_dtype=torch.float32)
+    halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+    got = sum(attnkit.attention_backward(dout, q, *half, out, lse, out_dtype=torch.float32).dq for half in halves)
+    want = differentiate(lambda q: oracle_for(q, k, {})(q.dtype, q, k, v), {"q": q.double()}, dout)["dq"]
+    assert_within("dq", got, want, 0.05)
+
+
+@pytest.mark.parametrize("marker", [-torch.inf, torch.inf])
+def test_spare_tokens_do_not_reach_the_sinks(backend, marker):
+    q, k, v, dout = backend.randn(4, 50, 2, 64)
+    options = {"layout": "thd", "cu_seqlens_q": backend.ints([0, 45]), "sinks": backend.randn(2, dtype=torch.float32)}
+    out, lse = attnkit.attention(q, k, v, return_lse=True, **options)
+    want = attnkit.attention_backward(dout, q, k, v, out, lse, **options).dsinks
+    dout[45:], lse[:, 45:] = torch.nan, marker
+    assert torch.equal(attnkit.attention_backward(dout, q, k, v, out, lse, **options).dsinks, want)

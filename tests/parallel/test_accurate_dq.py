@@ -40,6 +40,7 @@ def test_nearly_equal_weights(ranks, case):
         q[:, :64] = KERNELS.randn(64, 1, 64, dtype=q.dtype)
     elif case == "sinks":
         options = {"sinks": KERNELS.randn(1, dtype=torch.float32) - 4, "zigzag": True, "window": (600, 600)}
+        options["mask"] = torch.arange(128, device=q.device)[:, None] % 16 != 0
     elif case == "packed":
         q, k, v, options = q[0], k[0], v[0], {"layout": "thd", "cu_seqlens_q": KERNELS.ints([0, 70, 128])}
         options["cu_seqlens_k"] = KERNELS.ints([0, 256, 512])
@@ -57,7 +58,8 @@ def test_the_extra_pass_under_every_term(ranks):
 def test_the_keys_go_round_once_more_only_for_coarse_tiles(ranks):
     q, k, v = even(KERNELS, 128, 128)
     usual, coarse = (ranks.run(jobs.on_backend, "triton", jobs.hops, x, k, v) for x in (torch.randn_like(q), q))
-    assert set(usual) == {3 * (ranks.size - 1)} and set(coarse) == {4 * (ranks.size - 1)}
+    sunk = ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v, sinks=q.new_full((1,), 12))
+    assert set(usual) == set(sunk) == {3 * (ranks.size - 1)} and set(coarse) == {4 * (ranks.size - 1)}
 
 
 @pytest.mark.gpu

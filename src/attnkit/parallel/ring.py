@@ -1,8 +1,6 @@
 """Ring attention: queries stay, keys and values travel from rank to rank, and the partial results are merged."""
 
 import contextlib
-import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, Unpack, overload
 
@@ -165,18 +163,18 @@ def _delta_error(
     group: ProcessGroup, steps: Schedule, options: Options, inputs: Inputs[Tensor], saved: Saved[Tensor]
 ) -> Tensor:
     """The extra pass of `exact_delta.py`. The keys go round for it only if some rank has a coarse tile."""
-    error, counts = torch.zeros_like(saved.lse), Counter(block.queries for blocks in steps for block in blocks)
-    k, v = inputs.k, inputs.v
+    error, k, v = torch.zeros_like(saved.lse), inputs.k, inputs.v
     for step, blocks in enumerate(steps):
         if step == 1 and not on_any_rank(group, ~error.isnan().all()):
             break
         if step:
             k, v = shift(group, (k, v), 1)()
         for block in blocks:
-            # The sinks sway which tiles are coarse, so each of a row's blocks takes an equal part of them.
-            sinks = None if inputs.sinks is None else inputs.sinks.float() - math.log(counts[block.queries])
-            call = _block_call(options, inputs._replace(k=k, v=v), saved, group.size(), block, sinks=sinks)
-            block.queries.of(error, -1).add_(*operators.excess_share(*call))
+            call = _block_call(options, inputs._replace(k=k, v=v), saved, group.size(), block, sinks=inputs.sinks)
+            share, delta = operators.excess_share(*call)
+            if inputs.sinks is not None and not block.diagonal:  # They sway which tiles are coarse, but count once.
+                share -= derivatives.sink_ds(call[0], delta)
+            block.queries.of(error, -1).add_(share)
     return error.nan_to_num_(0)
 
 

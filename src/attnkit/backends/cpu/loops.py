@@ -115,7 +115,8 @@ def backward(problem: Problem, inputs: Inputs[Tensor], saved: Saved[Tensor], gra
         for scorer, block, mine in _backward_blocks(problem, inputs, saved, fuse):
             _add_gradients(scorer, block, mine, sums, fuse)
     if problem.options.checks_delta:  # The caller is promised the delta of the output that it handed over.
-        torch.sum(saved.out.to(dtype) * saved.dout, -1, keepdim=True, out=sums.delta)
+        rows = slice(None if inputs.cu_seqlens_q is None else int(inputs.cu_seqlens_q[-1]))
+        sums.delta[..., rows, :] = (saved.out.to(dtype) * saved.dout)[..., rows, :].sum(-1, keepdim=True)
     _store(gradients, sums)
 
 

@@ -46,6 +46,8 @@ class Handed(NamedTuple):
 
     out: Strided
     EPS: tl.constexpr
+    SLACK: tl.constexpr
+    """Other keys may hold so much of a row's mass, as they then weigh less than the output's own error."""
 
 
 def mended_rows(
@@ -54,15 +56,17 @@ def mended_rows(
     """`prepare_rows`, and then this pass."""
     stats = prepare_rows(plan, problem, saved, delta, block, clear)
     if is_corrected(problem):
-        handed = Handed(tiled(problem, saved.out), tl.constexpr(torch.finfo(problem.dtype).eps))
+        eps = torch.finfo(problem.dtype).eps
+        slack = eps / 4 if saved.out.dtype.itemsize == 2 else 2**-16
+        handed = Handed(tiled(problem, saved.out), tl.constexpr(eps), tl.constexpr(slack))
         _plan_pass(plan, problem, saved, stats, None if problem.options.whole_rows else handed, None)
     return stats
 
 
-def excess_share(plan: Plan, problem: Problem, saved: Saved[View], share: View) -> None:
+def excess_share(plan: Plan, problem: Problem, saved: Saved[View], share: View, delta: View) -> None:
     """Writes these keys' share of the excess, for the rows of coarse tiles alone."""
     problem = with_mask_tiles(plan, problem)
-    stats = prepare_rows(plan, problem, saved, problem.like_lse(plan.empty(problem.lse_shape, torch.float32)), 64)
+    stats = prepare_rows(plan, problem, saved, delta, 64)
     _plan_pass(plan, problem, saved, stats, None, by_row(share, problem.batch_shape))
 
 
@@ -144,7 +148,7 @@ def _mend(
         lse, missing = shift * LN2 if terms.FOLDED else shift, 1 - mass
         if terms.sinks is not None:
             missing -= tl.exp(tl.load(plane(terms.sinks, sequence.batch, heads)).to(tl.float32) - lse - rest * LN2)
-        is_whole = tl.abs(missing) < tl.minimum(handed.EPS / 4 + 2**-20 * tl.abs(lse), 2**-5)
+        is_whole = tl.abs(missing) < tl.minimum(handed.SLACK + 2**-20 * tl.abs(lse), 2**-5)
         room = 2 * handed.EPS * _delta_size(handed.out, x.dout, sequence, heads, rows, live, config.DV)
         excess = tl.where(is_whole & (tl.abs(excess) <= room), excess, 0.0)
     initial = tl.load(excess_at + rows)

@@ -5,7 +5,6 @@ J^T u along t. That is symmetric in its two directions, so these three make up e
 takes `out` and `lse` as functions of the inputs, and so hands them nothing.
 """
 
-import math
 from collections.abc import Collection
 
 import torch
@@ -31,17 +30,17 @@ def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> 
     if want_dbias:
         found["bias"] = dbias
     if "sinks" in wanted and "sinks" in tensors:
-        found["sinks"] = _sink_gradient(tensors, delta)
+        found["sinks"] = _over_rows(sink_ds(tensors, delta), tensors["sinks"])
     return found
 
 
-def _sink_gradient(tensors: Tensors, delta: Tensor) -> Tensor:
+def sink_ds(tensors: Tensors, delta: Tensor) -> Tensor:
     """A sink is a key whose value is zero, so its score's gradient is p * (dlse - delta)."""
-    log_p, is_empty = tensors["sinks"][:, None] - tensors["lse"], tensors["lse"] == -math.inf
+    log_p, is_empty = tensors["sinks"][:, None] - tensors["lse"], tensors["lse"].isinf()
     if "lse_rest" in tensors:
         log_p = log_p - tensors["lse_rest"]
     by_row = tensors["dlse"] - delta if "dlse" in tensors else -delta
-    return _over_rows(log_p.masked_fill(is_empty, 0).exp() * by_row.masked_fill(is_empty, 0), tensors["sinks"])
+    return log_p.masked_fill(is_empty, 0).exp() * by_row.masked_fill(is_empty, 0)
 
 
 def _over_rows(by_row: Tensor, sinks: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ backward = _operator(
 """(dq, dk, dv, dbias, delta)"""
 
 excess_share = _running(planner.excess_share)
-"""(share,): summed over all of a row's keys, it is delta's error. Nothing traces it, so it is no operator."""
+"""(share, delta): the shares of a row's keys and sink sum to delta's error. Nothing traces it, so it is no operator."""
 
 captured_backward = _operator(
     schema(

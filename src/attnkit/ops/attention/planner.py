@@ -79,14 +79,15 @@ def backward(plan: Plan, views: Views, settings: Settings) -> Gradients[View]:
 
 
 def excess_share(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
-    """On the kernels, in 16 bits. It is NaN in the rows that need no mending, whichever keys are given."""
+    """On the kernels, in 16 bits. The share is NaN in the rows that need no mending, whichever keys are given."""
     problem = validate.problem_of(plan.machine, views, settings | FORWARD_ONLY | {"checks_delta": True})
     saved = validate.saved_of(problem, views)
     problem, backend = _begin(plan, problem)
-    plan.call(torch.Tensor.fill_, share := _like_lse(plan, problem), torch.nan)
+    share, delta = _like_lse(plan, problem), _like_lse(plan, problem)
+    plan.call(torch.Tensor.fill_, share, torch.nan)
     if not problem.empty:
-        _lender(problem, backend).excess_share(plan, problem, saved, share)
-    return [share]
+        _lender(problem, backend).excess_share(plan, problem, saved, share, delta)
+    return share, delta
 
 
 def captured_backward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
