@@ -102,7 +102,7 @@ def test_a_row_that_is_nearly_whole_beside_an_fp32_output(backend):
     assert_within("dq", got, want, 0.05)
 
 
-@pytest.mark.parametrize("marker", [-torch.inf, torch.inf])
+@pytest.mark.parametrize("marker", [-torch.inf, torch.inf, 0])
 def test_spare_tokens_do_not_reach_the_sinks(backend, marker):
     q, k, v, dout = backend.randn(4, 50, 2, 64)
     options = {"layout": "thd", "cu_seqlens_q": backend.ints([0, 45]), "sinks": backend.randn(2, dtype=torch.float32)}

@@ -37,6 +37,8 @@ def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> 
 def sink_ds(tensors: Tensors, delta: Tensor) -> Tensor:
     """A sink is a key whose value is zero, so its score's gradient is p * (dlse - delta)."""
     log_p, is_empty = tensors["sinks"][:, None] - tensors["lse"], tensors["lse"].isinf()
+    if "cu_seqlens_q" in tensors:  # A handed LSE may mark the spare rows with 0.
+        is_empty = is_empty | (torch.arange(delta.shape[-1], device=delta.device) >= tensors["cu_seqlens_q"][-1])
     if "lse_rest" in tensors:
         log_p = log_p - tensors["lse_rest"]
     by_row = tensors["dlse"] - delta if "dlse" in tensors else -delta
