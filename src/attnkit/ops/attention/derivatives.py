@@ -30,15 +30,16 @@ def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> 
     if want_dbias:
         found["bias"] = dbias
     if "sinks" in wanted and "sinks" in tensors:
-        found["sinks"] = _over_rows(sink_ds(tensors, delta), tensors["sinks"])
+        ds = sink_ds(tensors, delta)
+        if "cu_seqlens_q" in tensors and not settings.get("whole_rows"):  # A handed LSE may mark the spare rows with 0.
+            ds = ds.masked_fill(torch.arange(ds.shape[-1], device=ds.device) >= tensors["cu_seqlens_q"][-1], 0)
+        found["sinks"] = _over_rows(ds, tensors["sinks"])
     return found
 
 
 def sink_ds(tensors: Tensors, delta: Tensor) -> Tensor:
     """A sink is a key whose value is zero, so its score's gradient is p * (dlse - delta)."""
     log_p, is_empty = tensors["sinks"][:, None] - tensors["lse"], tensors["lse"].isinf()
-    if "cu_seqlens_q" in tensors:  # A handed LSE may mark the spare rows with 0.
-        is_empty = is_empty | (torch.arange(delta.shape[-1], device=delta.device) >= tensors["cu_seqlens_q"][-1])
     if "lse_rest" in tensors:
         log_p = log_p - tensors["lse_rest"]
     by_row = tensors["dlse"] - delta if "dlse" in tensors else -delta
