@@ -5,9 +5,10 @@ With delta from the output, dq is several times as far off as eager's in these c
 
 import pytest
 import torch
-from support.compare import to_rows
-from support.offsets import assert_dq_beats_eager, even
+from support.compare import random_dout, to_rows
+from support.offsets import assert_beats_eager, assert_dq_beats_eager, even, partly_even
 
+import attnkit
 from attnkit.sparse import Pattern
 
 
@@ -16,6 +17,38 @@ def test_nearly_equal_weights(backend, queries, dim):
     if backend.interpreted and dim > 64:
         pytest.skip("only Hopper has other kernels for wide heads")
     assert_dq_beats_eager(*even(backend, queries, 1024, dim))
+
+
+@pytest.mark.parametrize(("dim", "step"), [(16, 2), (64, 64), (72, 2), (128, 3), (256, 64)])
+def test_faint_queries_among_ordinary_ones(backend, dim, step):
+    if backend.interpreted and dim > 72:
+        pytest.skip("only Hopper has other kernels for wide heads")
+    assert_dq_beats_eager(*partly_even(backend, 60, 1024, dim, step=step))
+
+
+def test_a_lone_faint_query(backend):
+    """It is in the last head and tile, and only its own gradient is compared."""
+    faint, k, v = even(backend, 1, 1024)
+    q, k, v = backend.randn(1, 4, 70, 64, dtype=k.dtype).transpose(1, 2), *(x.repeat(1, 1, 2, 1) for x in (k, v))
+    q[0, 67, 3], k[:, :, 0] = faint, 1e3 * k[:, :, 0]
+    dout = random_dout(q, v)
+    (dq,) = torch.autograd.grad(attnkit.attention(q.requires_grad_(), k, v), q, dout)
+    assert_beats_eager(dq[:, 67:68, 3:], faint, k[:, :, 1:], v[:, :, 1:], dout[:, 67:68, 3:])
+
+
+@pytest.mark.parametrize("way", ["mask", "key_range"])
+def test_huge_hidden_keys_do_not_hide_a_faint_query(backend, way):
+    q, k, v = partly_even(backend, 40, 1024, step=8)
+    at = torch.arange(1024, device=q.device)
+    seen = at % 2 == 0 if way == "mask" else at >= 512
+    k[:, ~seen] *= 3e3
+    assert_dq_beats_eager(q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
+
+
+def test_faint_queries_that_pick_a_run_of_keys_by_one_channel(backend):
+    q, k, v = partly_even(backend, 40, 1024, step=8)
+    q[..., 0], k[:, :512, :, 0], k[:, 512:, :, 0] = 16, 0, -16
+    assert_dq_beats_eager(q, k, v)
 
 
 def test_with_sinks_and_a_gradient_of_the_lse(backend):
@@ -31,8 +64,9 @@ def test_behind_a_padding_mask(backend):
     assert_dq_beats_eager(q, k, v, mask=seen)
 
 
-def test_one_sequence_of_a_packed_batch(backend):
-    (q, k, v), others = even(backend, 70, 512), backend.randn(3, 40, 1, 64, dtype=torch.bfloat16)
+@pytest.mark.parametrize("inputs", [even, partly_even])
+def test_one_sequence_of_a_packed_batch(backend, inputs):
+    (q, k, v), others = inputs(backend, 70, 512), backend.randn(3, 40, 1, 64, dtype=torch.bfloat16)
     q, k, v = (torch.cat([other, x[0], other]) for x, other in zip((q, k, v), others, strict=True))
     edges = {"cu_seqlens_q": backend.ints([0, 40, 40, 110, 150]), "cu_seqlens_k": backend.ints([0, 40, 40, 552, 592])}
     assert_dq_beats_eager(q, k, v, layout="thd", **edges)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.compare import UNIT, assert_within, differentiate, oracle_for, random_dout, to_rows
-from support.offsets import assert_beats_eager, clusters, even, two_kinds
+from support.offsets import assert_beats_eager, clusters, even, partly_even, two_kinds
 
 import attnkit
 from attnkit.sparse import Pattern
@@ -29,8 +29,9 @@ def test_whole_rows(backend, inputs, queries, dim):
     assert_accurate_dq(*inputs(backend, queries, 512, dim))
 
 
-def test_equal_weights_beside_an_fp32_output(backend):
-    assert_accurate_dq(*even(backend, 70, 512), out_dtype=torch.float32)
+@pytest.mark.parametrize("inputs", [even, partly_even])
+def test_equal_weights_beside_an_fp32_output(backend, inputs):
+    assert_accurate_dq(*inputs(backend, 70, 512), out_dtype=torch.float32)
 
 
 @pytest.mark.parametrize("case", ["sinks", "bias", "packed", "dropout"])

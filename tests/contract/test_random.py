@@ -134,7 +134,8 @@ def draw_call(rng, backend, features, dtype, dims, stores, pattern, share=1):
     if "offset" in features:
         k += 2 * backend.randn(dims[0]).sign()
         if torch.rand(()) < 0.5:  # Even attention over values with an offset. The more even has its delta mended.
-            q, v = q / (8 if torch.rand(()) < 0.5 else 2**13), v + 8
+            is_faint = backend.coins(*q.shape[:-1], 1, p=torch.randint(3, ()).item() / 2)
+            q, v = torch.where(is_faint, q / 2**13, q / 8), v + 8
     if "far_above" in features:
         lift_a_key(rng, q, k, options)
     q, k, v, dout = (rng.choice(stores)(x) for x in (q, k, v, random_dout(q, v)))

@@ -79,10 +79,10 @@ def on_backend(name, function, *arguments, **options):
         return function(*arguments, **options)
 
 
-def hops(q, k, v, **options):
+def hops(q, k, v, dout=None, **options):
     """How often a ring's forward and backward send something on."""
     with mock.patch.object(ring, "shift", wraps=ring.shift) as shift:
-        attend("ring_attention", {"q": q, "k": k, "v": v}, torch.ones_like(q), **options)
+        attend("ring_attention", {"q": q, "k": k, "v": v}, torch.ones_like(q) if dout is None else dout, **options)
     return shift.call_count
 
 

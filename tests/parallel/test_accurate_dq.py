@@ -9,7 +9,7 @@ from parallel.cases import qkv
 from parallel.ranks import Ranks
 from support.backends import Backend
 from support.compare import assert_within, differentiate, random_dout
-from support.offsets import assert_beats_eager, even, two_kinds
+from support.offsets import assert_beats_eager, even, partly_even, two_kinds
 
 from attnkit import reference
 
@@ -32,9 +32,9 @@ def test_keys_and_values_that_share_an_offset(ranks, method):
     assert_within("dq", ranks.run(jobs.attend, method, inputs, dout)[0]["dq"], want["dq"], 0.02)
 
 
-@pytest.mark.parametrize("case", ["plain", "half the queries", "sinks", "packed"])
+@pytest.mark.parametrize("case", ["plain", "half the queries", "every second query", "sinks", "packed"])
 def test_nearly_equal_weights(ranks, case):
-    q, k, v = even(KERNELS, 128, 512)
+    q, k, v = (partly_even if case == "every second query" else even)(KERNELS, 128, 512)
     options = {}
     if case == "half the queries":
         q[:, :64] = KERNELS.randn(64, 1, 64, dtype=q.dtype)
@@ -60,6 +60,15 @@ def test_the_keys_go_round_once_more_only_for_coarse_tiles(ranks):
     usual, coarse = (ranks.run(jobs.on_backend, "triton", jobs.hops, x, k, v) for x in (torch.randn_like(q), q))
     sunk = ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v, sinks=q.new_full((1,), 12))
     assert set(usual) == set(sunk) == {3 * (ranks.size - 1)} and set(coarse) == {4 * (ranks.size - 1)}
+
+
+def test_padding_and_idle_channels_take_no_extra_trip(ranks):
+    """They fail the glance for faint queries, but not the full test."""
+    q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
+    dout, padding = torch.ones_like(q), torch.arange(128, device=q.device) % 32 >= 8
+    q[..., :8] = 0
+    q[:, padding], k[:, padding], dout[:, padding] = 0, 0, 0
+    assert set(ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v, dout, mask=~padding)) == {3 * (ranks.size - 1)}
 
 
 @pytest.mark.gpu

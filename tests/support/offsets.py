@@ -39,6 +39,13 @@ def even(backend, queries, keys, dim=64, heads=1):
     return spread * backend.randn(1, queries, heads, dim, dtype=k.dtype), k, v
 
 
+def partly_even(backend, queries, keys, dim=64, heads=1, step=2):
+    """One query in `step` is ordinary, so no tile's LSEs agree."""
+    q, k, v = even(backend, queries, keys, dim, heads)
+    q[:, ::step] = torch.randn_like(q[:, ::step])
+    return q, k, v
+
+
 def two_kinds(backend, queries, keys, dim=64, heads=1, spread=1.0):
     """The queries attend to every second key, so no centre is near their mean key. The values have an offset."""
     k, v = clusters(backend, 2, keys, dim, 1), clusters(backend, 1, keys, dim, 8)

@@ -24,7 +24,7 @@ TWINS = tl.constexpr(1 - 2**-6)
 
 
 class Suspects(NamedTuple):
-    """Which tiles may be coarse, besides the flat ones."""
+    """Which tiles may be coarse, besides those with nearly equal weights."""
 
     ALL: tl.constexpr
     """No test can clear a tile."""
@@ -59,9 +59,15 @@ def _some_rows(sequence: Sequence, tile: tl.tensor, BLOCK: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def empty_lse(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    """That of a row that sees no key. Within 1 of it, the sink holds so much of the mass that no offset cancels."""
+    return float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32)
+
+
+@triton.jit
 def is_flat(
     lse: Strided,
-    terms: Terms,
+    empty: tl.tensor,
     sequence: Sequence,
     head: tl.tensor,
     tile: tl.tensor,
@@ -73,7 +79,6 @@ def is_flat(
     Rows that see no key are left out.
     """
     sample = tl.load(query_origin(lse, sequence, head) + _some_rows(sequence, tile, BLOCK) * lse.row)
-    empty = float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32)
     highest = tl.max(sample)
     return (highest > empty + 1.0) & (highest - tl.min(tl.where(sample > empty + 2**-10, sample, highest)) < LIMIT)
 

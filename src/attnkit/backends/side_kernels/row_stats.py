@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import find_centre, is_centred, is_corrected
-from attnkit.backends.common.coarse_tiles import Suspects, has_twins, is_flat, suspects_of
+from attnkit.backends.common.coarse_tiles import Suspects, empty_lse, has_twins, is_flat, suspects_of
+from attnkit.backends.common.faint_queries import Probe, has_faint_query
 from attnkit.backends.common.out_rest import rest_shift, with_rest
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
@@ -49,14 +50,13 @@ def prepare_rows(
 ) -> RowStats:
     """Also zeros the contiguous buffers in `clear`, each shaped (planes * tiles, at most 4)."""
     fields, tiles = 2 if saved.lse_rest is None else 3, plane_tiles(problem, problem.queries, block)
-    corrected, centred = is_corrected(problem), is_centred(problem)
+    corrected, centred, shape = is_corrected(problem), is_centred(problem), problem.batch_shape
     width, key_width = max(next_power_of_2(problem.v_dim), 16), next_power_of_2(problem.dim)
     more = 2 * corrected + cdiv(key_width, block) * centred
     buffer = plan.empty((fields + more, plane_count(problem, problem.heads), tiles, block), torch.float32)
     excess, offsets = (buffer.select(fields + at) if corrected else None for at in range(2))
     constants = map(tl.constexpr, (block, fields, centred))
     stats = RowStats(buffer, Multiple(Long(buffer.strides[0]), block), excess, offsets, *constants)
-    shape = problem.batch_shape
     given = Saved(
         dout=strided(saved.dout, shape, width),
         out=strided(saved.out, shape, width),
@@ -65,18 +65,18 @@ def prepare_rows(
         lse_rest=by_row(saved.lse_rest, shape),
         out_rest=saved.out_rest and _in_halves(strided(saved.out_rest, shape, width)),
     )
-    schedule = plane_by_plane(problem, problem.heads, problem.queries, block)
-    # Only the terms' units and the sinks matter here. Leaving out the rest saves compiling for each of them.
-    terms = terms_of(problem)
-    terms = Terms(sinks=terms.sinks if corrected else None, FOLDED=terms.FOLDED)
+    schedule, terms = plane_by_plane(problem, problem.heads, problem.queries, block), terms_of(problem)
+    terms = Terms(terms.scale, sinks=terms.sinks if corrected else None, FOLDED=terms.FOLDED)  # For fewer variants.
     batch, whole = bare_batch(problem), batch_of(problem)
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    k = strided(problem.inputs.k, shape, key_width) if centred else None
+    q, k = (strided(x, shape, key_width) if corrected else None for x in (problem.inputs.q, problem.inputs.k))
     suspects = suspects_of(problem, saved) if corrected else None
-    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
-    sizes = map(tl.constexpr, (width, key_width * centred, torch.finfo(problem.dtype).eps))
-    launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), num_warps=4)
+    arguments = (given, q, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
+    sizes = map(tl.constexpr, (width, key_width * corrected, torch.finfo(problem.dtype).eps))
+    is_tuned = problem.machine.kind == "cuda" and corrected and block == 64
+    options = {"num_warps": 4} | ({"maxnreg": min(max(width, 72), 168)} if is_tuned else {})  # 7, 4 or 3 on an SM.
+    launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), **options)
     return stats
 
 
@@ -148,6 +148,7 @@ def _load_tile(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor,
 @triton.jit
 def _prepare_rows(
     saved: Saved,
+    q: Strided,
     k: Strided,
     deltas: Strided,
     stats: RowStats,
@@ -168,7 +169,7 @@ def _prepare_rows(
         tl.store(own + tl.arange(0, 4), 0, mask=tl.arange(0, 4) < cleared[index][1])
 
     work = query_work(schedule, batch, tl.program_id(0), stats.BLOCK)
-    sequence = open_sequence(batch, work.sequence)
+    sequence, kv_head = open_sequence(batch, work.sequence), work.head // batch.group
     if work.tile * stats.BLOCK >= sequence.queries:
         if stats.offsets is not None:
             tl.store(coarse_flags(stats, schedule) + tl.program_id(0), 0.0)
@@ -185,7 +186,10 @@ def _prepare_rows(
         whole = out.to(tl.float32) if out_rest is None else with_rest(out.to(tl.float32), out_rest, lse, REST_SHIFT)
         delta += tl.sum(whole * dout.to(tl.float32), 1)
     if stats.offsets is not None:
-        coarse = is_flat(saved.lse, terms, sequence, work.head, work.tile, stats.BLOCK, 2 * EPS)
+        empty = empty_lse(terms, sequence, work.head)
+        coarse = is_flat(saved.lse, empty, sequence, work.head, work.tile, stats.BLOCK, 2 * EPS)
+        counted = (delta != 0) & (lse > empty + 1.0)  # Padding often has a query of 0, and mostly no gradient.
+        coarse |= has_faint_query(Probe(q, k, sequence, work.head, kv_head, rows, terms.scale), counted, KEY_WIDTH, EPS)
         if suspects.ALL:
             coarse |= True
         elif not suspects.FEWEST_KEYS or sequence.key_end - sequence.key_start >= suspects.FEWEST_KEYS:
@@ -209,6 +213,6 @@ def _prepare_rows(
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
     if stats.CENTRED and work.tile == 0:
-        centre, found = find_centre(k, sequence, work.head // batch.group, KEY_WIDTH)
+        centre, found = find_centre(k, sequence, kv_head, KEY_WIDTH)
         tl.store(_centre_at(stats, batch, sequence, work.head, tl.arange(0, KEY_WIDTH)[None, :]), centre)
         tl.store(stats.offsets + stats_tile(stats, batch, sequence, work.head), found.to(tl.float32))

@@ -1,0 +1,65 @@
+"""Finds a query that is too faint to tell the keys apart. Its weights are nearly equal, whatever its neighbours' are.
+
+The spread of its scores is estimated from the gaps between neighbouring keys, as if their channels were independent.
+The channels' shares then only add up, so a glance at the first few clears nearly every tile, and the rest stay unread.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnkit.backends.common.sequences import Sequence, key_origin, query_origin
+from attnkit.backends.common.strided import Strided, load_rows
+
+GLANCE = tl.constexpr(8)
+"""Channels, of one pair of keys."""
+PAIRS = tl.constexpr(16)
+WIDEST_GAP = tl.constexpr(2.0)
+"""A hidden key may hold anything, and must not drown the others."""
+
+
+class Probe(NamedTuple):
+    """A tile's queries, and their keys."""
+
+    q: Strided
+    k: Strided
+    sequence: Sequence
+    head: tl.tensor
+    kv_head: tl.tensor
+    rows: tl.tensor
+    scale: tl.tensor
+
+
+@triton.jit
+def _gaps(probe: Probe, pairs: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A pair is counted by its first key, and has no gap if it does not exist."""
+    origin, keys = key_origin(probe.k, probe.sequence, probe.kv_head), probe.sequence.key_start + pairs
+    exist = keys + 1 < probe.sequence.key_end
+    first = load_rows(probe.k, origin, keys, columns, exist).to(tl.float32)
+    gaps = tl.abs(load_rows(probe.k, origin, keys + 1, columns, exist).to(tl.float32) - first)
+    return tl.where(gaps < WIDEST_GAP, gaps, WIDEST_GAP)
+
+
+@triton.jit
+def _variances(probe: Probe, gaps: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    origin, rows = query_origin(probe.q, probe.sequence, probe.head), tl.minimum(probe.rows, probe.sequence.queries - 1)
+    spreads = load_rows(probe.q, origin, rows[:, None], columns, None).to(tl.float32) * gaps
+    return tl.sum(spreads * spreads, 1) * (probe.scale * probe.scale)
+
+
+@triton.jit
+def has_faint_query(probe: Probe, counted: tl.tensor, D: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """Whether the scores of any `counted` row spread by less than LIMIT."""
+    keys, columns = probe.sequence.key_end - probe.sequence.key_start, tl.arange(0, min(D, GLANCE))[None, :]
+    pair = keys // 3 + 0 * probe.rows[:, None]  # Each row loads it, as a broadcast would go through shared memory.
+    found = tl.min(_variances(probe, _gaps(probe, pair, columns), columns)) < LIMIT * LIMIT
+    if found:
+        CHUNK: tl.constexpr = min(D, 32)
+        pairs = tl.maximum(keys - 1, 0).to(tl.int64) * (2 * tl.arange(0, PAIRS)[:, None] + 1) // (2 * PAIRS)
+        variances = tl.zeros(counted.shape, tl.float32)
+        for first in range(0, probe.q.width, CHUNK):
+            chunk = first + tl.arange(0, CHUNK)[None, :]
+            variances += _variances(probe, tl.sum(_gaps(probe, pairs, chunk), 0, keep_dims=True) / PAIRS, chunk)
+        found = tl.min(tl.where(counted, variances, float("inf"))) < LIMIT * LIMIT
+    return found
