@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.compare import random_dout, to_rows
 from support.offsets import assert_beats_eager, assert_dq_beats_eager, even, partly_even
+from torch.nn.functional import one_hot
 
 import attnkit
 from attnkit.sparse import Pattern
@@ -45,9 +46,13 @@ def test_huge_hidden_keys_do_not_hide_a_faint_query(backend, way):
     assert_dq_beats_eager(q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
 
 
-def test_faint_queries_that_pick_a_run_of_keys_by_one_channel(backend):
-    q, k, v = partly_even(backend, 40, 1024, step=8)
-    q[..., 0], k[:, :512, :, 0], k[:, 512:, :, 0] = 16, 0, -16
+@pytest.mark.parametrize("order", ["runs", "turns", "shuffled"])
+def test_faint_queries_whose_first_channels_hold_a_mask(backend, order):
+    """Each query hides three of four segments."""
+    q, k, v = partly_even(backend, 40, 2048, step=8)
+    at = (torch.randperm if order == "shuffled" else torch.arange)(2048, device=q.device)
+    k[0, :, 0, :4] = -16 * one_hot(at // 512 if order == "runs" else at % 4)
+    q[0, :, 0, :4] = 16 * (1 - one_hot(at[:40] % 4, 4))
     assert_dq_beats_eager(q, k, v)
 
 

@@ -13,9 +13,9 @@ from attnkit.backends.common.sequences import Sequence, key_origin, query_origin
 from attnkit.backends.common.strided import Strided, load_rows
 
 GLANCE = tl.constexpr(8)
-"""Channels, of one pair of keys."""
-PAIRS = tl.constexpr(16)
-WIDEST_GAP = tl.constexpr(2.0)
+"""Channels, at one place among the keys."""
+PLACES = tl.constexpr(16)
+WIDEST_GAP = tl.constexpr(1.0)
 """A hidden key may hold anything, and must not drown the others."""
 
 
@@ -32,12 +32,17 @@ class Probe(NamedTuple):
 
 
 @triton.jit
-def _gaps(probe: Probe, pairs: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """A pair is counted by its first key, and has no gap if it does not exist."""
-    origin, keys = key_origin(probe.k, probe.sequence, probe.kv_head), probe.sequence.key_start + pairs
-    exist = keys + 1 < probe.sequence.key_end
-    first = load_rows(probe.k, origin, keys, columns, exist).to(tl.float32)
-    gaps = tl.abs(load_rows(probe.k, origin, keys + 1, columns, exist).to(tl.float32) - first)
+def _gaps(probe: Probe, places: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The least gap among the three keys from each place on, or 0 if there are fewer.
+
+    A channel with two values then has none. It may hold a mask, and the keys that it leaves still weigh the same.
+    """
+    origin, keys = key_origin(probe.k, probe.sequence, probe.kv_head), probe.sequence.key_start + places
+    exist = keys + 2 < probe.sequence.key_end
+    a = load_rows(probe.k, origin, keys, columns, exist).to(tl.float32)
+    b = load_rows(probe.k, origin, keys + 1, columns, exist).to(tl.float32)
+    c = load_rows(probe.k, origin, keys + 2, columns, exist).to(tl.float32)
+    gaps = tl.minimum(tl.abs(a - b), tl.minimum(tl.abs(b - c), tl.abs(a - c)))
     return tl.where(gaps < WIDEST_GAP, gaps, WIDEST_GAP)
 
 
@@ -50,16 +55,16 @@ def _variances(probe: Probe, gaps: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def has_faint_query(probe: Probe, counted: tl.tensor, D: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    """Whether the scores of any `counted` row spread by less than LIMIT."""
+    """Whether the scores of any `counted` row have a deviation under about 2 * LIMIT."""
     keys, columns = probe.sequence.key_end - probe.sequence.key_start, tl.arange(0, min(D, GLANCE))[None, :]
-    pair = keys // 3 + 0 * probe.rows[:, None]  # Each row loads it, as a broadcast would go through shared memory.
-    found = tl.min(_variances(probe, _gaps(probe, pair, columns), columns)) < LIMIT * LIMIT
+    place = keys // 3 + 0 * probe.rows[:, None]  # Each row loads it, as a broadcast would go through shared memory.
+    found = tl.min(_variances(probe, _gaps(probe, place, columns), columns)) < LIMIT * LIMIT
     if found:
         CHUNK: tl.constexpr = min(D, 32)
-        pairs = tl.maximum(keys - 1, 0).to(tl.int64) * (2 * tl.arange(0, PAIRS)[:, None] + 1) // (2 * PAIRS)
+        places = tl.maximum(keys - 2, 0).to(tl.int64) * (2 * tl.arange(0, PLACES)[:, None] + 1) // (2 * PLACES)
         variances = tl.zeros(counted.shape, tl.float32)
         for first in range(0, probe.q.width, CHUNK):
             chunk = first + tl.arange(0, CHUNK)[None, :]
-            variances += _variances(probe, tl.sum(_gaps(probe, pairs, chunk), 0, keep_dims=True) / PAIRS, chunk)
+            variances += _variances(probe, tl.sum(_gaps(probe, places, chunk), 0, keep_dims=True) / PLACES, chunk)
         found = tl.min(tl.where(counted, variances, float("inf"))) < LIMIT * LIMIT
     return found

@@ -189,7 +189,8 @@ def _prepare_rows(
         empty = empty_lse(terms, sequence, work.head)
         coarse = is_flat(saved.lse, empty, sequence, work.head, work.tile, stats.BLOCK, 2 * EPS)
         counted = (delta != 0) & (lse > empty + 1.0)  # Padding often has a query of 0, and mostly no gradient.
-        coarse |= has_faint_query(Probe(q, k, sequence, work.head, kv_head, rows, terms.scale), counted, KEY_WIDTH, EPS)
+        probe = Probe(q, k, sequence, work.head, kv_head, rows, terms.scale)
+        coarse |= has_faint_query(probe, counted, KEY_WIDTH, EPS / 2)
         if suspects.ALL:
             coarse |= True
         elif not suspects.FEWEST_KEYS or sequence.key_end - sequence.key_start >= suspects.FEWEST_KEYS:
