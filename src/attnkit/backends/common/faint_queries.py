@@ -13,7 +13,7 @@ from attnkit.backends.common.sequences import Sequence, key_origin, query_origin
 from attnkit.backends.common.strided import Strided, load_rows
 
 GLANCE = tl.constexpr(8)
-"""Channels, at one place among the keys."""
+"""Channels, of the three keys after the first."""
 PLACES = tl.constexpr(16)
 WIDEST_GAP = tl.constexpr(1.0)
 """A hidden key may hold anything, and must not drown the others."""
@@ -56,12 +56,13 @@ def _variances(probe: Probe, gaps: tl.tensor, columns: tl.tensor) -> tl.tensor:
 @triton.jit
 def has_faint_query(probe: Probe, counted: tl.tensor, D: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     """Whether the scores of any `counted` row have a deviation under about 2 * LIMIT."""
-    keys, columns = probe.sequence.key_end - probe.sequence.key_start, tl.arange(0, min(D, GLANCE))[None, :]
-    place = keys // 3 + 0 * probe.rows[:, None]  # Each row loads it, as a broadcast would go through shared memory.
+    # Padding mostly comes last. Each row loads the keys itself, as a broadcast would go through shared memory.
+    place, columns = tl.full([counted.shape[0], 1], 1, tl.int32), tl.arange(0, min(D, GLANCE))[None, :]
     found = tl.min(_variances(probe, _gaps(probe, place, columns), columns)) < LIMIT * LIMIT
     if found:
         CHUNK: tl.constexpr = min(D, 32)
-        places = tl.maximum(keys - 2, 0).to(tl.int64) * (2 * tl.arange(0, PLACES)[:, None] + 1) // (2 * PLACES)
+        span = tl.maximum(probe.sequence.key_end - probe.sequence.key_start - 2, 0).to(tl.int64)
+        places = span * (2 * tl.arange(0, PLACES)[:, None] + 1) // (2 * PLACES)
         variances = tl.zeros(counted.shape, tl.float32)
         for first in range(0, probe.q.width, CHUNK):
             chunk = first + tl.arange(0, CHUNK)[None, :]
