@@ -5,11 +5,10 @@ With delta from the output, dq is several times as far off as eager's in these c
 
 import pytest
 import torch
-from support.compare import random_dout, to_rows
+from support.compare import random_dout, run, to_rows
 from support.offsets import assert_beats_eager, assert_dq_beats_eager, even, partly_even
 from torch.nn.functional import one_hot
 
-import attnkit
 from attnkit.sparse import Pattern
 
 
@@ -33,7 +32,7 @@ def test_a_lone_faint_query(backend):
     q, k, v = backend.randn(1, 4, 70, 64, dtype=k.dtype).transpose(1, 2), *(x.repeat(1, 1, 2, 1) for x in (k, v))
     q[0, 67, 3], k[:, :, 0] = faint, 1e3 * k[:, :, 0]
     dout = random_dout(q, v)
-    (dq,) = torch.autograd.grad(attnkit.attention(q.requires_grad_(), k, v), q, dout)
+    dq = run(q, k, v, dout)["dq"]
     assert_beats_eager(dq[:, 67:68, 3:], faint, k[:, :, 1:], v[:, :, 1:], dout[:, 67:68, 3:])
 
 

@@ -75,8 +75,8 @@ def prepare_rows(
     arguments = (given, q, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
     sizes = map(tl.constexpr, (width, key_width * corrected, torch.finfo(problem.dtype).eps))
     is_tuned = problem.machine.kind == "cuda" and corrected and block == 64
-    options = {"num_warps": 4} | ({"maxnreg": min(max(width, 72), 168)} if is_tuned else {})  # 7, 4 or 3 on an SM.
-    launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), **options)
+    options = {"maxnreg": min(max(width, 72), 168)} if is_tuned else {}  # For 7, 4 or 3 programs on an SM.
+    launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), num_warps=4, **options)
     return stats
 
 
