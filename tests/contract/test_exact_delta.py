@@ -6,10 +6,24 @@ With delta from the output, dq is several times as far off as eager's in these c
 import pytest
 import torch
 from support.compare import random_dout, run, to_rows
-from support.offsets import assert_beats_eager, assert_dq_beats_eager, even, partly_even
+from support.offsets import assert_beats_eager, assert_dq_beats_eager, disguised, even, partly_even
 from torch.nn.functional import one_hot
 
 from attnkit.sparse import Pattern
+
+
+def check_rows(rows, q, k, v, **options):
+    """Only their own gradient is compared. That of the output lies along the values' offset, where it does most harm."""
+    dout = random_dout(q, v) + v[:, :1].sign()
+    assert_beats_eager(run(q, k, v, dout, **options)["dq"][:, rows], q[:, rows], k, v, dout[:, rows], **options)
+
+
+def with_a_faint_query(backend, keys):
+    """It is number 17."""
+    faint, k, v = even(backend, 1, keys)
+    q = backend.randn(1, 40, 1, 64, dtype=k.dtype)
+    q[:, 17:18] = faint
+    return q, k, v
 
 
 @pytest.mark.parametrize(("queries", "dim"), [(1, 64), (16, 64), (65, 64), (65, 128), (65, 256)])
@@ -36,23 +50,41 @@ def test_a_lone_faint_query(backend):
     assert_beats_eager(dq[:, 67:68, 3:], faint, k[:, :, 1:], v[:, :, 1:], dout[:, 67:68, 3:])
 
 
+@pytest.mark.parametrize("way", [1, 8, "cancelling", "orthogonal"])
+@pytest.mark.parametrize(("rows", "queries"), [(slice(1, None, 5), 40), ([2], 4)], ids=["some", "one_of_few"])
+def test_equal_weights_that_no_query_shows(backend, way, rows, queries):
+    check_rows(rows, *disguised(backend, way, rows, queries, 2048))
+
+
+def test_equal_weights_over_each_querys_own_keys(backend):
+    """Only the LSEs agree."""
+    q, k, v = disguised(backend, "orthogonal", slice(None), 40, 2048)
+    q[..., -1] = 0
+    assert_dq_beats_eager(q, k, v, mask=torch.rand(40, 2048, device=q.device).argsort() < 512)
+
+
+@pytest.mark.parametrize("way", [1, 3, "cancelling"])
+def test_a_lone_query_that_is_faint_but_for_a_few_channels(backend, way):
+    check_rows([17], *disguised(backend, way, [17], 40, 2048))
+
+
 @pytest.mark.parametrize("way", ["mask", "key_range"])
 def test_huge_hidden_keys_do_not_hide_a_faint_query(backend, way):
-    q, k, v = partly_even(backend, 40, 1024, step=8)
+    q, k, v = with_a_faint_query(backend, 1024)
     at = torch.arange(1024, device=q.device)
     seen = at % 2 == 0 if way == "mask" else at >= 512
     k[:, ~seen] *= 3e3
-    assert_dq_beats_eager(q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
+    check_rows([17], q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
 
 
 @pytest.mark.parametrize("order", ["runs", "turns", "shuffled"])
-def test_faint_queries_whose_first_channels_hold_a_mask(backend, order):
-    """Each query hides three of four segments."""
-    q, k, v = partly_even(backend, 40, 2048, step=8)
+def test_a_faint_query_whose_first_channels_hold_a_mask(backend, order):
+    """Each query hides seven of eight segments."""
+    q, k, v = with_a_faint_query(backend, 2048)
     at = (torch.randperm if order == "shuffled" else torch.arange)(2048, device=q.device)
-    k[0, :, 0, :4] = -16 * one_hot(at // 512 if order == "runs" else at % 4)
-    q[0, :, 0, :4] = 16 * (1 - one_hot(at[:40] % 4, 4))
-    assert_dq_beats_eager(q, k, v)
+    k[0, :, 0, :8] = -16 * one_hot(at // 256 if order == "runs" else at % 8)
+    q[0, :, 0, :8] = 16 * (1 - one_hot(at[:40] % 8, 8))
+    check_rows([17], q, k, v)
 
 
 def test_with_sinks_and_a_gradient_of_the_lse(backend):

@@ -9,7 +9,7 @@ from parallel.cases import qkv
 from parallel.ranks import Ranks
 from support.backends import Backend
 from support.compare import assert_within, differentiate, random_dout
-from support.offsets import assert_beats_eager, even, partly_even, two_kinds
+from support.offsets import assert_beats_eager, disguised, even, partly_even, two_kinds
 
 from attnkit import reference
 
@@ -47,6 +47,17 @@ def test_nearly_equal_weights(ranks, case):
     check_dq(ranks, "triton", q, k, v, **options)
 
 
+def test_equal_weights_that_no_query_shows(ranks):
+    check_dq(ranks, "triton", *disguised(KERNELS, 8, slice(1, None, 2), 128, 1024))
+
+
+def test_copies_of_one_value_take_no_extra_trip(ranks):
+    """Their outputs repeat, but are exact."""
+    q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
+    q[..., 0], k[:, 0, :, 0] = 4 + q[..., 0] / 4, 64
+    assert set(ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v)) == {3 * (ranks.size - 1)}
+
+
 def test_the_extra_pass_under_every_term(ranks):
     """Behind a softcap, chunks of so few queries all take it."""
     q, k, v = two_kinds(KERNELS, 32, 256, heads=2)
@@ -66,7 +77,7 @@ def test_padding_and_idle_channels_take_no_extra_trip(ranks):
     """They fail the glance for faint queries, but not the full test."""
     q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
     dout, padding = torch.ones_like(q), torch.arange(128, device=q.device) % 32 >= 8
-    q[..., :8] = 0
+    q[..., :16] = 0
     q[:, padding], k[:, padding], dout[:, padding] = 0, 0, 0
     assert set(ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v, dout, mask=~padding)) == {3 * (ranks.size - 1)}
 

@@ -1,6 +1,7 @@
 """Inputs with offsets, and dq held to eager PyTorch's error with no allowance."""
 
 import torch
+from torch.nn.functional import normalize, pad
 
 from support.compare import assert_within, differentiate, oracle_for, random_dout, run
 
@@ -44,6 +45,26 @@ def partly_even(backend, queries, keys, dim=64, heads=1, step=2):
     q, k, v = even(backend, queries, keys, dim, heads)
     q[:, ::step] = torch.randn_like(q[:, ::step])
     return q, k, v
+
+
+def disguised(backend, way, rows, queries, keys, dim=64):
+    """These rows weigh a power of 2 of the keys equally, though their queries are not faint and their LSEs differ.
+
+    `way` is "orthogonal", "cancelling", or the number of channels that hide every second key.
+    """
+    flat, k, v = (x.float() for x in even(backend, queries, keys, dim))
+    if way == "orthogonal":
+        along = pad(normalize(torch.randn_like(k[0, 0, 0, 1:]), dim=0), (0, 1))
+        flat, k = flat + along / 4, k - (k @ along)[..., None] * along
+    elif way == "cancelling":
+        flat[..., :2], k[..., 1] = 1, -k[..., 0]
+    else:
+        flat[..., :way], k[:, ::2, :, :way] = 16, 0
+        k[:, 1::2, :, :way] = -16 - 16 * torch.rand_like(k[:, 1::2, :, :way])
+    q = torch.randn_like(flat)
+    flat[..., -1], k[..., -1] = q[..., -1], 1
+    q[:, rows] = flat[:, rows]
+    return tuple(x.to(backend.randn(1, dtype=torch.bfloat16).dtype) for x in (q, k, v))
 
 
 def two_kinds(backend, queries, keys, dim=64, heads=1, spread=1.0):

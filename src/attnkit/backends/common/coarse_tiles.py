@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import weighs_scores
+from attnkit.backends.common.faint_queries import Probe, has_faint_query
+from attnkit.backends.common.out_rest import with_rest
 from attnkit.backends.common.scores import Terms
 from attnkit.backends.common.sequences import Sequence, query_origin
 from attnkit.backends.common.strided import Strided, load_rows, plane
@@ -21,6 +23,8 @@ from attnkit.runtime.view import View
 SAMPLE = tl.constexpr(32)
 TWINS = tl.constexpr(1 - 2**-6)
 """The correlation of two outputs that are nearly all offset."""
+SHORT = tl.constexpr(128)
+"""Over fewer keys, errors that all go one way are not much larger than those that cancel."""
 
 
 class Suspects(NamedTuple):
@@ -29,7 +33,7 @@ class Suspects(NamedTuple):
     ALL: tl.constexpr
     """No test can clear a tile."""
     FEWEST_KEYS: tl.constexpr
-    """A sequence with so many takes the test of `has_twins`."""
+    """A sequence with so many takes the test of `_has_twins`."""
 
 
 def suspects_of(problem: Problem, saved: Saved[View]) -> Suspects:
@@ -65,7 +69,48 @@ def empty_lse(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_flat(
+def is_coarse(
+    saved: Saved,
+    probe: Probe,
+    suspects: Suspects,
+    tile: tl.tensor,
+    lse: tl.tensor,
+    empty: tl.tensor,
+    delta: tl.tensor,
+    WIDTH: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    EPS: tl.constexpr,
+    REST_SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """`lse` and `delta` are those of the tile's rows."""
+    BLOCK: tl.constexpr = lse.shape[0]
+    sequence, head, keys = probe.sequence, probe.head, probe.sequence.key_end - probe.sequence.key_start
+    whole = _first_channels(saved.out, probe)
+    out = whole.to(probe.q.pointer.dtype.element_ty)
+    counted = (delta != 0) & (lse > empty + 1.0)  # Padding often has a query of 0, and mostly no gradient.
+    found = (sequence.queries < SAMPLE) & (keys >= SHORT)  # Too few to compare, and one may set the whole error.
+    found |= _is_flat(saved.lse, empty, sequence, head, tile, BLOCK, 2 * EPS)
+    found |= has_faint_query(probe, counted, KEY_WIDTH, EPS / 2)
+    if _has_repeats(out, probe.rows < sequence.queries):  # Seldom, so the rest is read only then.
+        exact = whole.to(tl.float32)
+        if saved.out_rest is not None:
+            exact = with_rest(exact, _first_channels(saved.out_rest, probe), lse, REST_SHIFT)
+        found |= _has_repeats(out, counted & _is_blend(exact, out, EPS))
+    if suspects.ALL:
+        found |= True
+    elif not suspects.FEWEST_KEYS or keys >= suspects.FEWEST_KEYS:
+        found |= _has_twins(saved.out, sequence, head, tile, BLOCK, WIDTH)
+    return found
+
+
+@triton.jit
+def _first_channels(x: Strided, probe: Probe) -> tl.tensor:
+    origin, rows = query_origin(x, probe.sequence, probe.head), probe.rows[:, None]
+    return load_rows(x, origin, rows, tl.arange(0, 16)[None, :], rows < probe.sequence.queries)
+
+
+@triton.jit
+def _is_flat(
     lse: Strided,
     empty: tl.tensor,
     sequence: Sequence,
@@ -84,7 +129,22 @@ def is_flat(
 
 
 @triton.jit
-def has_twins(
+def _has_repeats(out: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    """Whether two `counted` rows of these 16-bit outputs are equal, as they are if they weigh the same keys alike."""
+    factors = (tl.arange(0, out.shape[1])[None, :] + 1) * 0x2545F491
+    hashes = tl.sum(out.to(tl.int16, bitcast=True) * (factors ^ factors >> 15), 1)
+    hashes = tl.where(counted, hashes, tl.arange(0, out.shape[0]))
+    return tl.sum((hashes[:, None] == hashes[None, :]).to(tl.int32)) > out.shape[0]
+
+
+@triton.jit
+def _is_blend(exact: tl.tensor, out: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
+    """The rows that lost bits in their rounding from `exact` to `out`. A copy of one key's value loses none."""
+    return tl.sum((tl.abs(exact - out) > EPS / 16 * tl.abs(exact)).to(tl.int32), 1) * 3 > out.shape[1]
+
+
+@triton.jit
+def _has_twins(
     out: Strided, sequence: Sequence, head: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr, D: tl.constexpr
 ) -> tl.tensor:
     """Whether a quarter of a tile's outputs have a twin, or there are too few to tell."""

@@ -12,11 +12,13 @@ import triton.language as tl
 from attnkit.backends.common.sequences import Sequence, key_origin, query_origin
 from attnkit.backends.common.strided import Strided, load_rows
 
-GLANCE = tl.constexpr(8)
+GLANCE = tl.constexpr(16)
 """Channels, of the three keys after the first."""
 PLACES = tl.constexpr(16)
 WIDEST_GAP = tl.constexpr(1.0)
 """A hidden key may hold anything, and must not drown the others."""
+FEWEST_CHANNELS = tl.constexpr(4)
+"""It takes so many to clear a row. Fewer may only choose its keys, or cancel each other."""
 
 
 class Probe(NamedTuple):
@@ -47,10 +49,10 @@ def _gaps(probe: Probe, places: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _variances(probe: Probe, gaps: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _variances(probe: Probe, gaps: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     origin, rows = query_origin(probe.q, probe.sequence, probe.head), tl.minimum(probe.rows, probe.sequence.queries - 1)
-    spreads = load_rows(probe.q, origin, rows[:, None], columns, None).to(tl.float32) * gaps
-    return tl.sum(spreads * spreads, 1) * (probe.scale * probe.scale)
+    spreads = load_rows(probe.q, origin, rows[:, None], columns, None).to(tl.float32) * (gaps * probe.scale)
+    return tl.sum(tl.minimum(spreads * spreads, LIMIT * LIMIT / FEWEST_CHANNELS), 1)
 
 
 @triton.jit
@@ -58,7 +60,7 @@ def has_faint_query(probe: Probe, counted: tl.tensor, D: tl.constexpr, LIMIT: tl
     """Whether the scores of any `counted` row have a deviation under about 2 * LIMIT."""
     # Padding mostly comes last. Each row loads the keys itself, as a broadcast would go through shared memory.
     place, columns = tl.full([counted.shape[0], 1], 1, tl.int32), tl.arange(0, min(D, GLANCE))[None, :]
-    found = tl.min(_variances(probe, _gaps(probe, place, columns), columns)) < LIMIT * LIMIT
+    found = tl.min(_variances(probe, _gaps(probe, place, columns), columns, LIMIT)) < LIMIT * LIMIT
     if found:
         CHUNK: tl.constexpr = min(D, 32)
         span = tl.maximum(probe.sequence.key_end - probe.sequence.key_start - 2, 0).to(tl.int64)
@@ -66,6 +68,7 @@ def has_faint_query(probe: Probe, counted: tl.tensor, D: tl.constexpr, LIMIT: tl
         variances = tl.zeros(counted.shape, tl.float32)
         for first in range(0, probe.q.width, CHUNK):
             chunk = first + tl.arange(0, CHUNK)[None, :]
-            variances += _variances(probe, tl.sum(_gaps(probe, places, chunk), 0, keep_dims=True) / PLACES, chunk)
+            gaps = tl.sum(_gaps(probe, places, chunk), 0, keep_dims=True) / PLACES
+            variances += _variances(probe, gaps, chunk, LIMIT)
         found = tl.min(tl.where(counted, variances, float("inf"))) < LIMIT * LIMIT
     return found

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import find_centre, is_centred, is_corrected
-from attnkit.backends.common.coarse_tiles import Suspects, empty_lse, has_twins, is_flat, suspects_of
-from attnkit.backends.common.faint_queries import Probe, has_faint_query
+from attnkit.backends.common.coarse_tiles import Suspects, empty_lse, is_coarse, suspects_of
+from attnkit.backends.common.faint_queries import Probe
 from attnkit.backends.common.out_rest import rest_shift, with_rest
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
 from attnkit.backends.common.softmax import shift_of
-from attnkit.backends.common.strided import Strided, by_row, load_rows, plane, strided
+from attnkit.backends.common.strided import Strided, by_row, load_rows, strided
 from attnkit.problem import Problem, Saved
 from attnkit.runtime.compiler import Long, Multiple
 from attnkit.runtime.launch import launch, wait_for_previous
@@ -185,16 +185,10 @@ def _prepare_rows(
         out_rest = None if saved.out_rest is None else _load_tile(saved.out_rest, sequence, work.head, rows, columns)
         whole = out.to(tl.float32) if out_rest is None else with_rest(out.to(tl.float32), out_rest, lse, REST_SHIFT)
         delta += tl.sum(whole * dout.to(tl.float32), 1)
+    empty = empty_lse(terms, sequence, work.head)
     if stats.offsets is not None:
-        empty = empty_lse(terms, sequence, work.head)
-        coarse = is_flat(saved.lse, empty, sequence, work.head, work.tile, stats.BLOCK, 2 * EPS)
-        counted = (delta != 0) & (lse > empty + 1.0)  # Padding often has a query of 0, and mostly no gradient.
         probe = Probe(q, k, sequence, work.head, kv_head, rows, terms.scale)
-        coarse |= has_faint_query(probe, counted, KEY_WIDTH, EPS / 2)
-        if suspects.ALL:
-            coarse |= True
-        elif not suspects.FEWEST_KEYS or sequence.key_end - sequence.key_start >= suspects.FEWEST_KEYS:
-            coarse |= has_twins(saved.out, sequence, work.head, work.tile, stats.BLOCK, WIDTH)
+        coarse = is_coarse(saved, probe, suspects, work.tile, lse, empty, delta, WIDTH, KEY_WIDTH, EPS, REST_SHIFT)
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
@@ -210,7 +204,7 @@ def _prepare_rows(
         rest = _load(saved.lse_rest, sequence, work.head, rows)
         tl.store(at + REST * stats.stride, rest * LOG2E)
     if terms.sinks is not None:  # With the sink's own ds, which is -p * delta, the row would sum to dlse.
-        known += tl.exp(tl.load(plane(terms.sinks, sequence.batch, work.head)).to(tl.float32) - lse - rest) * delta
+        known += tl.exp(empty - lse - rest) * delta
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
     if stats.CENTRED and work.tile == 0:
