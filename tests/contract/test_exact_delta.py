@@ -13,7 +13,7 @@ from attnkit.sparse import Pattern
 
 
 def check_rows(rows, q, k, v, **options):
-    """Only their own gradient is compared. That of the output lies along the values' offset, where it does most harm."""
+    """Only their own gradient is compared. dout leans along the values' offset, where it does most harm."""
     dout = random_dout(q, v) + v[:, :1].sign()
     assert_beats_eager(run(q, k, v, dout, **options)["dq"][:, rows], q[:, rows], k, v, dout[:, rows], **options)
 
