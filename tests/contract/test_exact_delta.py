@@ -3,6 +3,8 @@
 With delta from the output, dq is several times as far off as eager's in these cases.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from support.compare import random_dout, run, to_rows
@@ -18,12 +20,14 @@ def check_rows(rows, q, k, v, **options):
     assert_beats_eager(run(q, k, v, dout, **options)["dq"][:, rows], q[:, rows], k, v, dout[:, rows], **options)
 
 
-def with_a_faint_query(backend, keys):
-    """It is number 17."""
+def faint_case(backend, keys, lone):
+    """Inputs with many faint queries or one, and their check."""
+    if not lone:
+        return partly_even(backend, 40, keys, step=8), assert_dq_beats_eager
     faint, k, v = even(backend, 1, keys)
     q = backend.randn(1, 40, 1, 64, dtype=k.dtype)
     q[:, 17:18] = faint
-    return q, k, v
+    return (q, k, v), partial(check_rows, [17])
 
 
 @pytest.mark.parametrize(("queries", "dim"), [(1, 64), (16, 64), (65, 64), (65, 128), (65, 256)])
@@ -68,23 +72,25 @@ def test_a_lone_query_that_is_faint_but_for_a_few_channels(backend, way):
     check_rows([17], *disguised(backend, way, [17], 40, 2048))
 
 
+@pytest.mark.parametrize("lone", [False, True])
 @pytest.mark.parametrize("way", ["mask", "key_range"])
-def test_huge_hidden_keys_do_not_hide_a_faint_query(backend, way):
-    q, k, v = with_a_faint_query(backend, 1024)
+def test_huge_hidden_keys_do_not_hide_a_faint_query(backend, way, lone):
+    (q, k, v), check = faint_case(backend, 1024, lone)
     at = torch.arange(1024, device=q.device)
     seen = at % 2 == 0 if way == "mask" else at >= 512
     k[:, ~seen] *= 3e3
-    check_rows([17], q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
+    check(q, k, v, **{way: seen if way == "mask" else (backend.ints([512]), None)})
 
 
+@pytest.mark.parametrize(("lone", "count"), [(False, 4), (True, 8)])
 @pytest.mark.parametrize("order", ["runs", "turns", "shuffled"])
-def test_a_faint_query_whose_first_channels_hold_a_mask(backend, order):
-    """Each query hides seven of eight segments."""
-    q, k, v = with_a_faint_query(backend, 2048)
+def test_faint_queries_whose_first_channels_hold_a_mask(backend, order, lone, count):
+    """Each query hides all but one of `count` segments."""
+    (q, k, v), check = faint_case(backend, 2048, lone)
     at = (torch.randperm if order == "shuffled" else torch.arange)(2048, device=q.device)
-    k[0, :, 0, :8] = -16 * one_hot(at // 256 if order == "runs" else at % 8)
-    q[0, :, 0, :8] = 16 * (1 - one_hot(at[:40] % 8, 8))
-    check_rows([17], q, k, v)
+    k[0, :, 0, :count] = -16 * one_hot(at // (2048 // count) if order == "runs" else at % count)
+    q[0, :, 0, :count] = 16 * (1 - one_hot(at[:40] % count, count))
+    check(q, k, v)
 
 
 def test_with_sinks_and_a_gradient_of_the_lse(backend):

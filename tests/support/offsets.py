@@ -64,7 +64,7 @@ def disguised(backend, way, rows, queries, keys, dim=64):
     q = torch.randn_like(flat)
     flat[..., -1], k[..., -1] = q[..., -1], 1
     q[:, rows] = flat[:, rows]
-    return tuple(x.to(backend.randn(1, dtype=torch.bfloat16).dtype) for x in (q, k, v))
+    return tuple(x.to(backend.dtype(torch.bfloat16)) for x in (q, k, v))
 
 
 def two_kinds(backend, queries, keys, dim=64, heads=1, spread=1.0):
