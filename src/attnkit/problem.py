@@ -138,7 +138,9 @@ class Outputs(NamedTuple, Generic[T]):
     row_max: T | None = None
     """Under `Options.row_maxima`: each row's largest logit."""
     out_rest: T | None = None  # (..., H, Sq, rest_width(Dv)) int8
-    """Under `Options.keeps_rest`: what rounding took from the output. See `backends/common/out_rest.py`."""
+    """Under `Options.keeps_rest`: what rounding took from a 16-bit output. See `backends/common/out_rest.py`."""
+    out_gain: T | None = None  # (..., H, Sq, 1)
+    """Likewise: the factor that would make the row's rounded weights sum to what its exact ones do."""
 
 
 class Saved(NamedTuple, Generic[T]):
@@ -150,6 +152,7 @@ class Saved(NamedTuple, Generic[T]):
     dlse: T | None = None
     lse_rest: T | None = None
     out_rest: T | None = None
+    out_gain: T | None = None
 
 
 class Gradients(NamedTuple, Generic[T]):
@@ -221,7 +224,7 @@ class Options(NamedTuple):
     only_first: bool = False
     """Nobody reads a forward's LSE, so it may be written anywhere, and need not be exact."""
     keeps_rest: bool = False
-    """A forward also writes `Outputs.out_rest`, since the kernels' backward will follow."""
+    """A forward also writes `Outputs.out_rest` and `out_gain`, since the kernels' backward will follow."""
     checks_delta: bool = False
     """A backward without `whole_rows` finds out which rows are whole, and mends their delta."""
 

@@ -118,7 +118,7 @@ CALLS = {
 }
 
 
-RESULTS = ("out", "lse", "lse_rest", "out_rest")
+RESULTS = ("out", "lse", "lse_rest", "out_rest", "out_gain")
 
 
 def training_plans(machine, backend, q, kv, v=None, found=None, **given):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.compare import random_dout, run, to_rows
 from support.offsets import assert_beats_eager, assert_dq_beats_eager, disguised, even, partly_even
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from attnkit.sparse import Pattern
 
@@ -104,6 +104,16 @@ def test_behind_a_padding_mask(backend):
     seen = torch.arange(712, device=q.device) // 200 != 1
     v[:, ~seen] *= -1
     assert_dq_beats_eager(q, k, v, mask=seen)
+
+
+@pytest.mark.parametrize("own_keys", [False, True])
+def test_equal_weights_over_far_keys_that_have_no_centre(backend, own_keys):
+    """Padding lacks the keys' offset, so all of that meets the rounding of the output's rest."""
+    q, k, v = even(backend, 40, 2052)
+    k, v = (x + 24 * x.mean(1, keepdim=True).sign() for x in (k, v))
+    k[:, :4] = 0
+    order = torch.rand(40 if own_keys else 1, 2048, device=q.device).argsort()
+    assert_dq_beats_eager(q / 8, k, v, mask=pad(order < 1024, (4, 0)))
 
 
 @pytest.mark.parametrize("inputs", [even, partly_even])

@@ -9,7 +9,7 @@ from parallel.cases import qkv
 from parallel.ranks import Ranks
 from support.backends import Backend
 from support.compare import assert_within, differentiate, random_dout
-from support.offsets import assert_beats_eager, disguised, even, partly_even, two_kinds
+from support.offsets import assert_beats_eager, disguised, even, partly_even, stray_row, two_kinds
 
 from attnkit import reference
 
@@ -51,6 +51,14 @@ def test_equal_weights_that_no_query_shows(ranks):
     check_dq(ranks, "triton", *disguised(KERNELS, 8, slice(1, None, 2), 128, 1024))
 
 
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_stray_row_with_equal_weights(ranks, additive):
+    q, k, v, dout = stray_row(KERNELS, queries=256)
+    inputs, options = {"q": q, "k": k, "v": v}, {"mask": torch.zeros_like(k[0, :, 0, 0])} if additive else {}
+    got = ranks.run(jobs.on_backend, "triton", jobs.attend, "ring_attention", inputs, dout, **options)
+    assert_beats_eager(got[0]["dq"], q, k, v, dout, **options)
+
+
 def test_copies_of_one_value_take_no_extra_trip(ranks):
     """Their outputs repeat, but are exact."""
     q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
@@ -58,11 +66,12 @@ def test_copies_of_one_value_take_no_extra_trip(ranks):
     assert set(ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v)) == {3 * (ranks.size - 1)}
 
 
-def test_the_extra_pass_under_every_term(ranks):
-    """Behind a softcap, chunks of so few queries all take it."""
-    q, k, v = two_kinds(KERNELS, 32, 256, heads=2)
-    terms = {"bias": KERNELS.randn(2, 32, 256), "mask": KERNELS.coins(256), "alibi_slopes": KERNELS.slopes(2) / 64}
-    ranges = {"causal": True, "key_range": (KERNELS.ints([70]), KERNELS.ints([250]))}
+@pytest.mark.parametrize("keys", [256, 512])
+def test_the_extra_pass_under_every_term(ranks, keys):
+    """Chunks of so few queries all take it, once a shard has 128 keys."""
+    q, k, v = two_kinds(KERNELS, 32, keys, heads=2)
+    terms = {"bias": KERNELS.randn(2, 32, keys), "mask": KERNELS.coins(keys), "alibi_slopes": KERNELS.slopes(2) / 64}
+    ranges = {"causal": True, "key_range": (KERNELS.ints([70]), KERNELS.ints([keys - 6]))}
     check_dq(ranks, "triton", q, k, v, softcap=30.0, **terms, **ranges)
 
 
@@ -73,8 +82,8 @@ def test_the_keys_go_round_once_more_only_for_coarse_tiles(ranks):
     assert set(usual) == set(sunk) == {3 * (ranks.size - 1)} and set(coarse) == {4 * (ranks.size - 1)}
 
 
-def test_padding_and_idle_channels_take_no_extra_trip(ranks):
-    """They fail the glance for faint queries, but not the full test."""
+def test_padded_rows_take_no_extra_trip(ranks):
+    """Their outputs are twins, but have no gradient."""
     q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
     dout, padding = torch.ones_like(q), torch.arange(128, device=q.device) % 32 >= 8
     q[..., :16] = 0

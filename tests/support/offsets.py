@@ -7,6 +7,7 @@ from support.compare import assert_within, differentiate, oracle_for, random_dou
 
 EVEN = 2**-11
 """A spread of scores at which weights are rounded alike in bf16. In fp16 that is an eighth of it."""
+STRAY = 17
 
 
 def assert_beats_eager(dq, q, k, v, dout, dlse=None, *, label="", **options):
@@ -33,9 +34,9 @@ def clusters(backend, count, length, dim, size):
     return (backend.randn(length, 1, dim, dtype=torch.bfloat16) + offsets[torch.arange(length) % count])[None]
 
 
-def even(backend, queries, keys, dim=64, heads=1):
+def even(backend, queries, keys, dim=64, heads=1, dtype=torch.bfloat16):
     """Eager PyTorch holds these probabilities exactly, if a query sees a power of 2 of the keys."""
-    k, v = clusters(backend, 1, keys, dim, 1), clusters(backend, 1, keys, dim, 8)
+    k, v = (clusters(backend, 1, keys, dim, size).to(backend.dtype(dtype)) for size in (1, 8))
     spread = EVEN if k.dtype == torch.bfloat16 else EVEN / 8
     return spread * backend.randn(1, queries, heads, dim, dtype=k.dtype), k, v
 
@@ -47,12 +48,12 @@ def partly_even(backend, queries, keys, dim=64, heads=1, step=2):
     return q, k, v
 
 
-def disguised(backend, way, rows, queries, keys, dim=64):
+def disguised(backend, way, rows, queries, keys, dim=64, dtype=torch.bfloat16):
     """These rows weigh a power of 2 of the keys equally, though their queries are not faint and their LSEs differ.
 
     `way` is "orthogonal", "cancelling", or the number of channels that hide every second key.
     """
-    flat, k, v = (x.float() for x in even(backend, queries, keys, dim))
+    flat, k, v = (x.float() for x in even(backend, queries, keys, dim, dtype=dtype))
     if way == "orthogonal":
         along = pad(normalize(torch.randn_like(k[0, 0, 0, 1:]), dim=0), (0, 1))
         flat, k = flat + along / 4, k - (k @ along)[..., None] * along
@@ -64,7 +65,14 @@ def disguised(backend, way, rows, queries, keys, dim=64):
     q = torch.randn_like(flat)
     flat[..., -1], k[..., -1] = q[..., -1], 1
     q[:, rows] = flat[:, rows]
-    return tuple(x.to(backend.dtype(torch.bfloat16)) for x in (q, k, v))
+    return tuple(x.to(backend.dtype(dtype)) for x in (q, k, v))
+
+
+def stray_row(backend, way="orthogonal", queries=40, keys=1024, dim=64, dtype=torch.bfloat16):
+    """(q, k, v, dout). Only the `disguised` row STRAY has a gradient, which leans along the values' offset."""
+    q, k, v = disguised(backend, way, [STRAY], queries, keys, dim, dtype)
+    is_stray = (torch.arange(queries, device=q.device) == STRAY)[:, None, None]
+    return torch.where(is_stray, q, 4 * q), k, v, is_stray * (random_dout(q, v) + v[:, :1].sign())
 
 
 def two_kinds(backend, queries, keys, dim=64, heads=1, spread=1.0):

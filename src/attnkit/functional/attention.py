@@ -126,7 +126,7 @@ def _lost_digits(tensors: Tensors, settings: Settings, saved: Tensors) -> Tensor
     Another forward finds it for the rows that have no other keys. For the others it is gone, so where it matters and
     the row has a gradient, that is NaN.
     """
-    out, lse, rest, _ = operators.forward(tensors, settings)
+    out, lse, rest, *_ = operators.forward(tensors, settings)
     for name, like in (("out", out), ("dout", out), ("lse", lse)):
         if saved[name].shape != like.shape or saved[name].device != like.device:
             return rest  # The backward says what is wrong.

@@ -80,11 +80,12 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ProcessGroup, steps: Schedule, options: Options, *inputs: Any) -> tuple[Tensor, ...]:
         own: Inputs[Tensor] = Inputs._make(inputs)
-        exact, lse, lse_rest, *_ = _forward(group, steps, options, own)
+        keeps_gain = any(ctx.needs_input_grad) and derivatives.rounds_weights(own.q, options.backend)
+        exact, lse, lse_rest, *_, out_gain = _forward(group, steps, options._replace(keeps_rest=keeps_gain), own)
         out = exact.to(options.out_dtype or own.q.dtype)
         # What rounding took from the output would reach dq through delta, magnified by any offset that the keys share.
         out_rest = (exact - out).to(out.dtype) if out.itemsize == 2 and any(ctx.needs_input_grad) else None
-        ctx.save_for_backward(*inputs, out, lse, lse_rest, out_rest)
+        ctx.save_for_backward(*inputs, out, lse, lse_rest, out_rest, out_gain)
         ctx.set_materialize_grads(False)
         ctx.call = group, steps, options
         return out, lse
@@ -93,7 +94,7 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("ring_attention does not offer a double backward, which create_graph asks for")
-        *inputs, out, lse, lse_rest, out_rest = ctx.saved_tensors
+        *inputs, out, lse, lse_rest, out_rest, out_gain = ctx.saved_tensors
         group, steps, options = ctx.call
         dout = torch.zeros_like(out) if dout is None else dout
         out = out if out_rest is None else out.float() + out_rest
@@ -101,7 +102,7 @@ class _Ring(torch.autograd.Function):
         backend = use_backend(options.backend) if options.backend else contextlib.nullcontext()
         with backend, torch.autocast(out.device.type, enabled=False):
             own: Inputs[Tensor] = Inputs._make(inputs)
-            saved = Saved(dout=dout, out=out, lse=lse, dlse=None, lse_rest=lse_rest)
+            saved = Saved(dout=dout, out=out, lse=lse, dlse=None, lse_rest=lse_rest, out_gain=out_gain)
             if derivatives.rounds_weights(own.q, options.backend):
                 error = _delta_error(group, steps, options, own, saved)
                 dlse = -error if dlse is None else dlse - error  # The kernels use delta - dlse.
@@ -127,23 +128,31 @@ def _forward(group: ProcessGroup, steps: Schedule, options: Options, inputs: Inp
         for block in blocks:
             rows, columns = block
             keywords = block_options(inputs, options, group.size(), block) | {"out_dtype": exact}
-            out, lse, rest, _ = operators.forward(
-                *parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
-            )
-            part = Outputs(out, lse, rest if additive else None)
+            tensors, settings = parse(rows.of(q, dim), columns.of(k, dim), columns.of(v, dim), keywords)
+            out, lse, rest, _, gain = operators.forward(tensors, settings | {"keeps_rest": options.keeps_rest})
+            part = Outputs(out, lse, rest if additive else None, out_gain=gain if options.keeps_rest else None)
             parts[rows.slot] = _merged(parts[rows.slot], part, options.layout) if rows.slot in parts else part
-    outs, lses, rests, *_ = zip(*parts.values(), strict=True)
-    return Outputs(torch.cat(outs, dim), torch.cat(lses, -1), torch.cat(rests, -1) if additive else None)
+    outs, *by_rows = zip(*parts.values(), strict=True)
+    return Outputs._make([torch.cat(outs, dim), *(None if x[0] is None else torch.cat(x, -1) for x in by_rows)])
 
 
 def _merged(a: Outputs[Tensor], b: Outputs[Tensor], layout: str) -> Outputs[Tensor]:
     """Under a large finite mask, a part's weight is all in its `lse_rest`. So the LSEs' common part is taken off."""
     if a.lse_rest is None or b.lse_rest is None:
-        return Outputs(*merge((a.out, b.out), (a.lse, b.lse), layout=layout), None)
+        return _weighed(a, b, (a.lse, b.lse), layout)
     common = torch.maximum(a.lse, b.lse).nan_to_num(torch.nan, neginf=0)
-    out, small = merge((a.out, b.out), (a.lse - common + a.lse_rest, b.lse - common + b.lse_rest), layout=layout)
-    lse = common + small
-    return Outputs(out, lse, (common - lse + small).masked_fill_(lse.isneginf(), 0))
+    small = _weighed(a, b, (a.lse - common + a.lse_rest, b.lse - common + b.lse_rest), layout)
+    lse = common + small.lse
+    return small._replace(lse=lse, lse_rest=(common - lse + small.lse).masked_fill_(lse.isneginf(), 0))
+
+
+def _weighed(a: Outputs[Tensor], b: Outputs[Tensor], lses: tuple[Tensor, Tensor], layout: str) -> Outputs[Tensor]:
+    """The gains merge as one more channel of the output."""
+    whole = Outputs(*merge((a.out, b.out), lses, layout=layout), None)
+    if a.out_gain is None or b.out_gain is None:
+        return whole
+    gains = a.out_gain[..., None], b.out_gain[..., None]
+    return whole._replace(out_gain=merge(gains, lses, layout="bhsd")[0][..., 0])
 
 
 def _block_call(

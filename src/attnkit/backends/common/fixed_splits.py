@@ -64,14 +64,16 @@ def fixed_split_of(
 
 @triton.jit
 def no_keys_yet(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
-    """A running softmax: the weighted sums, and each row's maximum and sum."""
-    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    """A running softmax: the weighted sums, and each row's maximum, its sum, and that of its rounded weights."""
+    nothing = tl.zeros([ROWS], tl.float32)
+    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], LOWEST, tl.float32), nothing, nothing
 
 
 @triton.jit
-def merged(earlier: tl.tuple, out: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, terms: Terms) -> tuple:
+def merged(earlier: tl.tuple, later: tl.tuple, terms: Terms) -> tuple:
     """Two running softmaxes as one."""
+    out, row_max, row_sum, rounded = later
     new_max = tl.maximum(earlier[1], row_max)
     decay, weight = power(earlier[1] - new_max, terms), power(row_max - new_max, terms)
     out = tl.fma(out, tl.broadcast_to(weight[:, None], out.shape), earlier[0] * decay[:, None])
-    return out, new_max, tl.fma(row_sum, weight, earlier[2] * decay)
+    return out, new_max, tl.fma(row_sum, weight, earlier[2] * decay), tl.fma(rounded, weight, earlier[3] * decay)

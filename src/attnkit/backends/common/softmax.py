@@ -33,12 +33,14 @@ class Results(NamedTuple):
     lse: Strided  # (..., H, Sq, 1)
     lse_rest: Strided | None
     row_max: Strided | None
+    out_gain: Strided | None
     out_rest: Strided | None
     REST_SHIFT: tl.constexpr
 
 
 def results_of(problem: Problem, outputs: Outputs[View], in_tiles: Callable[[View], Strided]) -> Results:
-    by_rows = (by_row(x, problem.batch_shape) for x in (outputs.lse, outputs.lse_rest, outputs.row_max))
+    shape = problem.batch_shape
+    by_rows = (by_row(x, shape) for x in (outputs.lse, outputs.lse_rest, outputs.row_max, outputs.out_gain))
     rest = outputs.out_rest and in_tiles(outputs.out_rest)
     return Results(in_tiles(outputs.out), *by_rows, rest, rest_shift(outputs.out.dtype))
 
@@ -61,30 +63,49 @@ def softmax_step(s: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, terms: T
 
 
 @triton.jit
+def sum_as_rounded(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For each row, by a product with ones. To convert them back, the compiler would round them one by one."""
+    return tl.max(tl.dot(weights.to(DTYPE), tl.full([weights.shape[1], 8], 1, DTYPE)), 1)
+
+
+@triton.jit
 def row_shift(terms: Terms, sequence: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     at = query_origin(terms.shifts, sequence, head) + rows * terms.shifts.row
     return tl.load(at, mask=rows < sequence.queries, other=0.0)
 
 
 @triton.jit
+def sink_of(terms: Terms, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    return float("-inf") if terms.sinks is None else tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32)
+
+
+@triton.jit
 def softmax_epilogue(
     row_max: tl.tensor,
     row_sum: tl.tensor,
+    rounded: tl.tensor,
     terms: Terms,
     results: Results,
     sequence: Sequence,
     head: tl.tensor,
     rows: tl.tensor,
 ) -> tl.tensor:
-    """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output."""
+    """Counts the sink, stores the LSE, and returns the factor that turns each row's weighted sum into its output.
+
+    `rounded` is the weighted sum that a value of 1 would have, without dropout. Only `out_gain` needs it, so a forward
+    in inference spends nothing on it.
+    """
     gain, live = keep_scale(terms.dropout), rows < sequence.queries
+    if results.out_gain is not None:  # An exact division would be a call, and cost the kernel its uniform registers.
+        at = query_origin(results.out_gain, sequence, head) + rows * results.out_gain.row
+        tl.store(at, tl.where(rounded == 0, 1.0, 1 + (row_sum - rounded) / rounded), mask=live)
     if results.lse_rest is None:
         row_sum = tl.where((tl.abs(row_max) > LARGEST) & (row_max != LOWEST), float("nan"), row_sum)
     if terms.shifts is not None:
         shift = row_shift(terms, sequence, head, rows) * (LOG2E if terms.FOLDED else 1.0)
         row_max = tl.where(row_sum == 0, row_max, row_max + shift)
     if terms.sinks is not None:
-        sink = tl.load(plane(terms.sinks, sequence.batch, head)).to(tl.float32) * (LOG2E if terms.FOLDED else 1.0)
+        sink = sink_of(terms, sequence, head) * (LOG2E if terms.FOLDED else 1.0)
         sink = tl.where(sequence.real, sink, float("-inf"))
         new_max = tl.maximum(row_max, sink)
         decay = power(row_max - new_max, terms)
@@ -109,6 +130,7 @@ def store_output(
     out: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
+    rounded: tl.tensor,
     terms: Terms,
     results: Results,
     sequence: Sequence,
@@ -117,7 +139,7 @@ def store_output(
     rows: tl.tensor,
 ) -> None:
     """The whole epilogue, for an accumulator [M, DV] in plain Triton. `heads` is one head, or one for each row."""
-    gain = softmax_epilogue(row_max, row_sum, terms, results, sequence, heads, rows)
+    gain = softmax_epilogue(row_max, row_sum, rounded, terms, results, sequence, heads, rows)
     gain *= descale(terms.v_descale, sequence, kv_head)
     heads, rows = heads if len(heads.shape) == 0 else heads[:, None], rows[:, None]
     store_out(results, sequence, heads, rows, rows < sequence.queries, out * gain[:, None])

@@ -21,7 +21,7 @@ EVEN = tl.constexpr(1.15)
 """Lengths are alike if, among the first SAMPLE, none is more than this many times the mean."""
 
 STATS = 4
-"""The columns after a part's weighted sum: its maximum, its sum, and two that keep the rows aligned."""
+"""The columns after a part's weighted sum: its maximum, its exact and rounded sums, and one that aligns the rows."""
 UNEVEN_WAVES, UNEVEN_KEYS = 10, 1024
 """Where lengths may differ, keys are split until there are this many waves of programs, or down to this many keys."""
 
@@ -139,6 +139,7 @@ def store_part(
     out: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
+    rounded: tl.tensor | None,
     sequence: Sequence,
     heads: tl.tensor,
     rows: tl.tensor,
@@ -149,3 +150,5 @@ def store_part(
     tl.store(at[:, None] + tl.arange(0, DV)[None, :], out, mask=live[:, None])
     tl.store(at + DV, row_max, mask=live)
     tl.store(at + DV + 1, row_sum, mask=live)
+    if rounded is not None:
+        tl.store(at + DV + 2, rounded, mask=live)

@@ -66,7 +66,7 @@ def dual_epilogue(
     """
     row_sum, sum_t, rounded, rounded_t = sums
     row_sum *= sequence_verdict(batch, sequence)
-    factor = softmax_epilogue(row_max, row_sum, y.sinks, y.results, sequence, heads, rows)
+    factor = softmax_epilogue(row_max, row_sum, rounded, y.sinks, y.results, sequence, heads, rows)
     sink_share = 0.0
     if y.sinks_t is not None:
         sink_t = tl.load(plane(y.sinks_t, sequence.batch, heads)).to(tl.float32)

@@ -53,6 +53,7 @@ from attnkit.backends.hopper.wgmma import (
     rescaled,
     resident,
     result_layout,
+    rounded_shares,
     row_shares,
     row_totals,
     scaled,
@@ -266,19 +267,14 @@ def _weigh(
     e, decay, row_max = softmax_step(s, gl.max(s, 1), state.row_max, call.terms)
     e_t = e * s_t if call.terms.BARE and len(own.bias_t) == 0 else where_it_counts(e * s_t, e, call.terms, chain)
     weights, weights_t, sums = packed(e, DTYPE), packed(e_t, DTYPE), ()
-    addends = (e, e_t, _widened(weights, DTYPE), _widened(weights_t, DTYPE))
+    shares = (row_shares(e), row_shares(e_t), rounded_shares(e, DTYPE), rounded_shares(e_t, DTYPE))
     for at in gl.static_range(4):
-        sums += (state.sums[at] * by_rows(decay, state.sums[at]) + row_shares(addends[at]),)
+        sums += (state.sums[at] * by_rows(decay, state.sums[at]) + shares[at],)
     if call.terms.dropout is not None:
         keep = survivors(call.terms, rows.head, positions)
         weights = packed(dropped(e, call.terms.dropout, keep), DTYPE)
         weights_t = packed(dropped(e_t, call.terms.dropout, keep), DTYPE)
     return State(rescaled(state.acc, decay), rescaled(state.acc_t, decay), weights, weights_t, row_max, sums)
-
-
-@gluon.jit
-def _widened(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(unpacked(words, DTYPE), SCORES, assert_trivial=True).to(gl.float32)
 
 
 @gluon.jit

@@ -21,8 +21,10 @@ from attnkit.backends.hopper.wgmma import by_fours, result_layout, store_spans
 
 
 @gluon.jit
-def close_rows(call: ForwardCall, results: Results, rows: Rows, row_max: gl.tensor, row_sum: gl.tensor) -> gl.tensor:
-    """Stores the LSE, or a part's maximum and sum. Returns each row's factor for its weighted sum of the values."""
+def close_rows(
+    call: ForwardCall, results: Results, rows: Rows, row_max: gl.tensor, row_sum: gl.tensor, rounded: gl.tensor
+) -> gl.tensor:
+    """Stores the LSE, or a part's maximum and sums. Returns each row's factor for its weighted sum of the values."""
     place, row_sum = rows.place, row_sum * sequence_verdict(call.batch, rows.place.sequence)
     if call.PACKED:
         heads, queries, live = rows_of(call, place, rows.first, result_layout(call.KEYS))
@@ -33,9 +35,11 @@ def close_rows(call: ForwardCall, results: Results, rows: Rows, row_max: gl.tens
         at = _part_origin(call, rows, heads) + queries * call.split.parts.row + call.DV
         gl.store(at, row_max, mask=queries < place.sequence.queries)
         gl.store(at + 1, row_sum, mask=queries < place.sequence.queries)
+        if results.out_gain is not None:
+            gl.store(at + 2, rounded, mask=queries < place.sequence.queries)
         factors = gl.full_like(row_sum, 1.0)
     else:
-        factors = softmax_epilogue(row_max, row_sum, call.terms, results, place.sequence, heads, queries)
+        factors = softmax_epilogue(row_max, row_sum, rounded, call.terms, results, place.sequence, heads, queries)
         if call.gathered is not None:
             factors *= descale(call.terms.v_descale, place.sequence, place.head // call.batch.group)
     return factors

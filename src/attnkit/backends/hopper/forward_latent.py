@@ -35,6 +35,7 @@ from attnkit.backends.hopper.wgmma import (
     rescaled,
     resident,
     result_layout,
+    rounded_shares,
     row_shares,
     row_totals,
     scaled,
@@ -109,6 +110,7 @@ def _attend(call: ForwardCall, shared: ForwardShared, own: Own, GROUP: gl.conste
 def _lead(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, first: gl.tensor) -> None:
     is_sound, acc = index_verdict(call, rows.place), zeros(call.v_spans[4:])
     row_max, row_sums = gl.full([64], LOWEST, gl.float32, ROW), row_shares(gl.zeros([64, 64], gl.float32, SCORES))
+    rounded = row_sums
     meet(FETCHED, 256)
     for index in range(rows.steps):
         count = first + index
@@ -122,9 +124,11 @@ def _lead(call: ForwardCall, shared: ForwardShared, own: Own, rows: Rows, first:
         arrive(HAS_WEIGHTS, 256)
         next_acc = start_sums(weights, k[4:], call.v_spans[4:], acc)
         row_sums = row_sums * by_rows(decay, row_sums) + row_shares(e)
+        rounded = rounded * by_rows(decay, rounded) + rounded_shares(e, weights.dtype)
         acc = finished(next_acc)
         release(shared.k, count)
-    factors = close_rows(call, own.results, rows, row_max, row_totals(row_sums, row_max) * is_sound)
+    row_sum = row_totals(row_sums, row_max) * is_sound
+    factors = close_rows(call, own.results, rows, row_max, row_sum, row_totals(rounded, row_max))
     _hand_over_factors(own, factors)
     store_result(call, own.results, rows, scaled(acc, factors), call.v_spans[4:], ())
 

@@ -43,6 +43,7 @@ from attnkit.backends.hopper.wgmma import (
     packed,
     rescaled,
     result_layout,
+    rounded_shares,
     row_peaks,
     row_shares,
     row_totals,
@@ -75,6 +76,8 @@ class State(NamedTuple):
     row_max: gl.tensor
     row_sums: gl.tensor
     """Each thread's share."""
+    rounded_sums: gl.tensor
+    """Likewise, of the weights as they were rounded."""
     peaks: gl.tensor
     """Each thread's largest weight under the fixed reference, as bits."""
 
@@ -111,7 +114,7 @@ def _tile(
     again = asked_again(shared.queue, work_count) if call.FIXED else 0
     rows, acc = open_rows(call, work, again, GROUP), zeros(call.v_spans, BITS)
     row_max, row_sum = gl.full([64], LOWEST, gl.float32, ROW), gl.zeros([64], gl.float32, ROW)
-    rounding, runs = row_sum, again != 0
+    rounded, rounding, runs = row_sum, row_sum, again != 0
     if call.PACKED:
         runs |= rows.place.shares > 1  # The merge weighs parts by their maxima.
         if rows.steps > 0:
@@ -124,21 +127,21 @@ def _tile(
         if not call.PACKED:
             receive(shared.q, q_count)
         if call.SPLIT_KEYS:
-            acc, row_max, row_sum = _sweep_splits(call, shared, own, rows, q_count, count - rows.loaded, GROUP)
+            acc, row_max, row_sum, rounded = _sweep_splits(call, shared, own, rows, q_count, count - rows.loaded, GROUP)
         elif call.scales is not None:
             if rows.steps > 0:
                 acc, row_max, row_sum = sweep_fp8(call, shared, rows, acc, row_max, q_count, count - rows.steps, GROUP)
         elif rows.steps > 0:
-            acc, row_max, row_sum, rounding = _sweep(call, shared, rows, acc, row_max, runs, q_count, count, GROUP)
+            swept = _sweep(call, shared, rows, acc, row_max, runs, q_count, count, GROUP)
+            acc, row_max, row_sum, rounded, rounding = swept
         if not call.PACKED and (call.SPLIT_KEYS or rows.steps == 0):
             release(shared.q, q_count)
         q_count += call.GROUPS
     if is_wanted(again, GROUP):
         if call.FIXED and again != 0:
             await_stores()
-        factors = close_rows(call, own.results, rows, row_max, row_sum)
-        if call.FIXED:
-            factors *= gl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding))
+        for_peaks = gl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding)) if call.FIXED else 1.0
+        factors = close_rows(call, own.results, rows, row_max, row_sum, rounded * for_peaks) * for_peaks
         out = (own.out[0], own.out[1].index(GROUP)) if len(own.out) > 0 else ()
         store_result(call, own.results, rows, scaled(acc, factors), call.v_spans, out)
     if call.FIXED:
@@ -161,7 +164,7 @@ def _sweep_splits(
     empty, lowest = zeros(call.v_spans), gl.full([64], LOWEST, gl.float32, ROW)
     for at in gl.static_range(len(empty)):
         own.earlier[at].index(GROUP).store(empty[at])
-    row_max, row_sum, step = lowest, gl.zeros([64], gl.float32, ROW), rows.whole.first
+    stats, step = (lowest, gl.zeros_like(lowest), gl.zeros_like(lowest)), rows.whole.first
     while step < rows.whole.last:
         low, step = split_around(call, rows.place, rows.whole, step)
         part = rows_within(rows, low, step)
@@ -170,28 +173,33 @@ def _sweep_splits(
         if part.steps > 0:
             state = _sweep(call, shared, part, empty, lowest, True, q_count, count, GROUP)
             for at in gl.static_range(len(empty)):
-                found = _merge(own.earlier[at].index(GROUP), (row_max, row_sum), state[0][at], state[1:3], call.terms)
-            row_max, row_sum = found
+                found = _merge(own.earlier[at].index(GROUP), stats, state[0][at], state[1:4], call.terms)
+            stats = found
     acc = ()
     for at in gl.static_range(len(empty)):
         acc += (own.earlier[at].index(GROUP).load(empty[at].type.layout),)
-    return acc, row_max, row_sum
+    return acc, stats[0], stats[1], stats[2]
 
 
 @gluon.jit
 def _merge(
     earlier: gl.shared_memory_descriptor, before: gl.tuple, acc: gl.tensor, now: gl.tuple, terms: Terms
 ) -> tuple:
-    """Into `earlier`. The tuples, like the result, are the rows' maxima and sums."""
-    state = (earlier.load(acc.type.layout), _beside(before[0], acc), _beside(before[1], acc))
-    acc, row_max, row_sum = merged(state, acc, _beside(now[0], acc), _beside(now[1], acc), terms)
-    earlier.store(acc)
-    return gl.convert_layout(row_max, now[0].type.layout), gl.convert_layout(row_sum, now[0].type.layout)
+    """Into `earlier`. The tuples, like the result, are the rows' maxima and both their sums."""
+    state = merged(_beside(earlier.load(acc.type.layout), before), _beside(acc, now), terms)
+    earlier.store(state[0])
+    result = ()
+    for at in gl.static_range(3):
+        result += (gl.convert_layout(state[1 + at], now[0].type.layout),)
+    return result
 
 
 @gluon.jit
-def _beside(by_row: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(by_row, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
+def _beside(acc: gl.tensor, stats: gl.tuple) -> tuple:
+    state = (acc,)
+    for at in gl.static_range(len(stats)):
+        state += (gl.convert_layout(stats[at], gl.SliceLayout(1, acc.type.layout), assert_trivial=True),)
+    return state
 
 
 @gluon.jit
@@ -206,7 +214,7 @@ def _sweep(
     end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> tuple:
-    """The weighted sum of the values, and each row's reference, its sum, and what `_rounding` adds to that.
+    """The weighted sum of the values, and each row's reference, its two sums, and what `_rounding` adds to the first.
 
     `runs` keeps the maximum running.
     """
@@ -221,7 +229,8 @@ def _sweep(
         release(shared.q, q_count)
     s, positions, _ = tile_scores(call, shared, rows, products, count, rows.steps - 1, GROUP)
     e, _, row_max = _running_step(s, gl.max(s, 1), row_max, call.terms)
-    state = State(acc, _weights(call, rows, e, positions, DTYPE), row_max, row_shares(e), row_peaks(e) * 0)
+    weights = _weights(call, rows, e, positions, DTYPE)
+    state = State(acc, weights, row_max, row_shares(e), rounded_shares(e, DTYPE), row_peaks(e) * 0)
     count += 1
 
     if call.FIXED:
@@ -236,7 +245,8 @@ def _sweep(
     receive(shared.v, end - 1)
     acc = finished(start_sums(unpacked(state.weights, DTYPE), slot(shared.v, end - 1), call.v_spans, state.acc))
     release(shared.v, end - 1)
-    return acc, state.row_max, row_totals(state.row_sums, row_max), row_totals(_rounding(state.peaks), row_max)
+    row_sum, rounded = row_totals(state.row_sums, row_max), row_totals(state.rounded_sums, row_max)
+    return acc, state.row_max, row_sum, rounded, row_totals(_rounding(state.peaks), row_max)
 
 
 @gluon.jit
@@ -271,12 +281,14 @@ def _step(
     if FIXED:
         e = weights_from(s, state.row_max, call.terms)
         peaks = gl.maximum(state.peaks, row_peaks(e))
-        state = State(acc, packed(e, DTYPE), state.row_max, state.row_sums + row_shares(e), peaks)
+        row_sums, rounded = state.row_sums + row_shares(e), state.rounded_sums + rounded_shares(e, DTYPE)
+        state = State(acc, packed(e, DTYPE), state.row_max, row_sums, rounded, peaks)
     else:
         e, decay, row_max = _running_step(s, tile_max, state.row_max, call.terms)
         weights = _weights(call, rows, e, positions, DTYPE)
         row_sums = state.row_sums * by_rows(decay, state.row_sums) + row_shares(e)
-        state = State(rescaled(acc, decay), weights, row_max, row_sums, state.peaks)
+        rounded = state.rounded_sums * by_rows(decay, state.rounded_sums) + rounded_shares(e, DTYPE)
+        state = State(rescaled(acc, decay), weights, row_max, row_sums, rounded, state.peaks)
     return state
 
 

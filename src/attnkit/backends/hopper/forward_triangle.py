@@ -387,7 +387,7 @@ def _finish(
     queries = first + gl.arange(0, 64, ROW)
     if own.EXACT_SUMS:
         row_sum = row_totals(state.row_sums[AT], reference)
-        softmax_epilogue(reference, row_sum, call.terms, own.results, sequence, head, queries)
+        softmax_epilogue(reference, row_sum, row_sum, call.terms, own.results, sequence, head, queries)
     rounded = gl.convert_layout(gl.max(state.rounded[AT], 1), ROW, assert_trivial=True)
     result = scaled((acc,), gl.where(rounded == 0, 0.0, 1 / rounded))
     origin = query_origin(own.results.out, sequence, head)

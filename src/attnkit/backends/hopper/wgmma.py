@@ -164,8 +164,19 @@ def row_shares(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def rounded_shares(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The same after `packed`, whose words it shares with whoever else asks for them."""
+    words = packed(x, dtype)
+    if dtype == gl.bfloat16:  # Triton's own conversion would take one more instruction for each word.
+        wide = gl.join(words << 16, words & -65536).to(gl.float32, bitcast=True).reshape(x.shape)
+    else:
+        wide = unpacked(words, dtype).to(gl.float32)
+    return row_shares(gl.convert_layout(wide, x.type.layout, assert_trivial=True))
+
+
+@gluon.jit
 def row_peaks(x: gl.tensor) -> gl.tensor:
-    """The same for the maximum of x >= 0, as its bits. Hopper compares three integers in one instruction."""
+    """`row_shares` for the maximum of x >= 0, as its bits. Hopper compares three integers in one instruction."""
     by_thread = x.to(gl.int32, bitcast=True).reshape(64, x.shape[1] // 8, 4, 2).permute((0, 2, 1, 3))
     return gl.max(by_thread.reshape(64, 4, x.shape[1] // 4), 2)
 

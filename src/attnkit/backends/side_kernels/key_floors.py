@@ -61,7 +61,7 @@ def _make_floors(
     tl.store(floors.ends + sequence.batch, end)
     if end == 0:
         for head in range(batch.heads):
-            _store_mean(v, results, terms, sequence, head, head // batch.group, DV)
+            _store_mean(v, results, terms, sequence, tl.cast(head, tl.int32), head // batch.group, DV)
 
 
 @triton.jit
@@ -82,4 +82,4 @@ def _store_mean(
     total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), [CHUNK, DV])
     row_max, row_sum = tl.full([CHUNK], FILL, tl.float32), tl.full([CHUNK], sequence.keys, tl.float32)
     for first in range(0, sequence.queries, CHUNK):
-        store_output(total, row_max, row_sum, terms, results, sequence, tl.cast(head, tl.int32), kv_head, first + rows)
+        store_output(total, row_max, row_sum, row_sum, terms, results, sequence, head, kv_head, first + rows)

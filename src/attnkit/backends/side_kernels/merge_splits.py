@@ -55,20 +55,21 @@ def _merge_splits(
     wait_for_previous(PDL)
     if (count == 1) | (work.tile >= sequence.queries):
         return
-    out, row_max, row_sum = no_keys_yet(1, DV)
+    out, row_max, row_sum, rounded = no_keys_yet(1, DV)
     for first in range(0, count, CHUNK):
         if split.KEYS:  # One by one, as a program that takes several splits merges them.
             for step in tl.static_range(CHUNK):
-                outs, maxima, sums = _load_parts(split, sequence, work, first + step + tl.arange(0, 1), count, DV)
-                out, row_max, row_sum = merged((out, row_max, row_sum), outs, maxima, sums, terms)
+                part = _load_parts(split, sequence, work, first + step + tl.arange(0, 1), count, DV)
+                out, row_max, row_sum, rounded = merged((out, row_max, row_sum, rounded), part, terms)
         else:
-            outs, maxima, sums = _load_parts(split, sequence, work, first + tl.arange(0, CHUNK), count, DV)
+            outs, maxima, sums, as_rounded = _load_parts(split, sequence, work, first + tl.arange(0, CHUNK), count, DV)
             new_max = tl.maximum(row_max, tl.max(maxima, 0))
             weights, decay = power(maxima - new_max, terms), power(row_max - new_max, terms)
             out = out * decay[:, None] + tl.sum(outs * weights[:, None], 0, keep_dims=True)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(sums * weights, 0)
+            rounded = rounded * decay + tl.sum(as_rounded * weights, 0)
     rows = work.tile + tl.arange(0, 1)
-    store_output(out, row_max, row_sum, terms, results, sequence, work.head, work.head // batch.group, rows)
+    store_output(out, row_max, row_sum, rounded, terms, results, sequence, work.head, work.head // batch.group, rows)
 
 
 @triton.jit
@@ -79,4 +80,5 @@ def _load_parts(
     at = query_origin(split.parts, sequence, work.head * split.count + share) + work.tile * split.parts.row
     outs = tl.load(at[:, None] + tl.arange(0, DV)[None, :], mask=(share < count)[:, None], other=0.0)
     maxima = tl.load(at + DV, mask=share < count, other=LOWEST)
-    return outs, maxima, tl.load(at + DV + 1, mask=share < count, other=0.0)
+    sums = tl.load(at + DV + 1, mask=share < count, other=0.0)
+    return outs, maxima, sums, tl.load(at + DV + 2, mask=share < count, other=0.0)

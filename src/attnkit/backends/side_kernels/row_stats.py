@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 
 from attnkit.backends.common.centring import find_centre, is_centred, is_corrected
-from attnkit.backends.common.coarse_tiles import Suspects, empty_lse, is_coarse, suspects_of
-from attnkit.backends.common.faint_queries import Probe
-from attnkit.backends.common.out_rest import rest_shift, with_rest
+from attnkit.backends.common.coarse_tiles import Suspects, is_coarse, suspects_of
+from attnkit.backends.common.out_rest import exact_out, rest_shift
 from attnkit.backends.common.schedule import Schedule, plane_block, plane_by_plane, plane_count, plane_tiles, query_work
 from attnkit.backends.common.scores import LOG2E, Terms, terms_of
 from attnkit.backends.common.sequences import Batch, Sequence, bare_batch, batch_of, open_sequence, query_origin
-from attnkit.backends.common.softmax import shift_of
+from attnkit.backends.common.softmax import shift_of, sink_of
 from attnkit.backends.common.strided import Strided, by_row, load_rows, strided
 from attnkit.problem import Problem, Saved
 from attnkit.runtime.compiler import Long, Multiple
@@ -64,16 +63,17 @@ def prepare_rows(
         lse=by_row(saved.lse, shape),
         lse_rest=by_row(saved.lse_rest, shape),
         out_rest=saved.out_rest and _in_halves(strided(saved.out_rest, shape, width)),
+        out_gain=by_row(saved.out_gain, shape),
     )
     schedule, terms = plane_by_plane(problem, problem.heads, problem.queries, block), terms_of(problem)
     terms = Terms(terms.scale, sinks=terms.sinks if corrected else None, FOLDED=terms.FOLDED)  # For fewer variants.
     batch, whole = bare_batch(problem), batch_of(problem)
     batch = batch._replace(key_start=whole.key_start, key_end=whole.key_end) if corrected else batch
     cleared = tuple((view, tl.constexpr(view.shape[1])) for view in clear)
-    q, k = (strided(x, shape, key_width) if corrected else None for x in (problem.inputs.q, problem.inputs.k))
+    k = strided(problem.inputs.k, shape, key_width) if centred else None
     suspects = suspects_of(problem, saved) if corrected else None
-    arguments = (given, q, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
-    sizes = map(tl.constexpr, (width, key_width * corrected, torch.finfo(problem.dtype).eps))
+    arguments = (given, k, by_row(delta, shape), stats, cleared, batch, terms, schedule, suspects)
+    sizes = map(tl.constexpr, (width, key_width * centred))
     is_tuned = problem.machine.kind == "cuda" and corrected and block == 64
     options = {"maxnreg": min(max(width, 72), 168)} if is_tuned else {}  # For 7, 4 or 3 programs on an SM.
     launch(plan, _prepare_rows, schedule.total, *arguments, *sizes, rest_shift(saved.out.dtype), num_warps=4, **options)
@@ -148,7 +148,6 @@ def _load_tile(x: Strided, sequence: Sequence, head: tl.tensor, rows: tl.tensor,
 @triton.jit
 def _prepare_rows(
     saved: Saved,
-    q: Strided,
     k: Strided,
     deltas: Strided,
     stats: RowStats,
@@ -159,7 +158,6 @@ def _prepare_rows(
     suspects: Suspects,
     WIDTH: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
-    EPS: tl.constexpr,
     REST_SHIFT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -176,6 +174,7 @@ def _prepare_rows(
         return
     rows = work.tile * stats.BLOCK + tl.arange(0, stats.BLOCK)
     live, lse = rows < sequence.queries, _load(saved.lse, sequence, work.head, rows)
+    gain = 1.0 if saved.out_gain is None else _load(saved.out_gain, sequence, work.head, rows)[:, None]
     CHUNK: tl.constexpr = min(WIDTH, 128)
     delta = tl.zeros([stats.BLOCK], tl.float32)
     for first in tl.static_range(0, WIDTH, CHUNK):
@@ -183,12 +182,11 @@ def _prepare_rows(
         out = _load_tile(saved.out, sequence, work.head, rows, columns)
         dout = _load_tile(saved.dout, sequence, work.head, rows, columns)
         out_rest = None if saved.out_rest is None else _load_tile(saved.out_rest, sequence, work.head, rows, columns)
-        whole = out.to(tl.float32) if out_rest is None else with_rest(out.to(tl.float32), out_rest, lse, REST_SHIFT)
-        delta += tl.sum(whole * dout.to(tl.float32), 1)
-    empty = empty_lse(terms, sequence, work.head)
+        exact = exact_out(out.to(tl.float32), out_rest, gain, lse[:, None], REST_SHIFT)
+        delta += tl.sum(exact * dout.to(tl.float32), 1)
+    sink = sink_of(terms, sequence, work.head)
     if stats.offsets is not None:
-        probe = Probe(q, k, sequence, work.head, kv_head, rows, terms.scale)
-        coarse = is_coarse(saved, probe, suspects, work.tile, lse, empty, delta, WIDTH, KEY_WIDTH, EPS, REST_SHIFT)
+        coarse = is_coarse(saved, suspects, batch, sequence, work.head, work.tile, sink, stats.BLOCK, WIDTH, REST_SHIFT)
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
@@ -204,7 +202,7 @@ def _prepare_rows(
         rest = _load(saved.lse_rest, sequence, work.head, rows)
         tl.store(at + REST * stats.stride, rest * LOG2E)
     if terms.sinks is not None:  # With the sink's own ds, which is -p * delta, the row would sum to dlse.
-        known += tl.exp(empty - lse - rest) * delta
+        known += tl.exp(sink - lse - rest) * delta
     if stats.excess is not None:
         tl.store(excess_origin(stats, batch, sequence, work.head) + rows, tl.where(shift == float("inf"), 0.0, -known))
     if stats.CENTRED and work.tile == 0:

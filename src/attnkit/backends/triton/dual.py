@@ -65,8 +65,8 @@ def portable_dual(
     q, q_t = load_own(x.q, rows, config.D), load_own(x.q_t, rows, config.D)
     walk = walk_of(listed, sparse, sequence, head, row, SPAN, config.KEYS)
 
-    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
-    out_t, sum_t, rounded, rounded_t = out, row_sum, row_sum, row_sum
+    out, row_max, row_sum, rounded = no_keys_yet(config.QUERIES, config.DV)
+    out_t, sum_t, rounded_t = out, row_sum, row_sum
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
         for index in range(part_length(walk, sparse, sequence, head, row, PART, config.KEYS)):
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)

@@ -14,7 +14,7 @@ from attnkit.backends.common.pages import Pages
 from attnkit.backends.common.positions import Axis, Positions, across
 from attnkit.backends.common.scores import Head, Terms, scores_of
 from attnkit.backends.common.sequences import Batch
-from attnkit.backends.common.softmax import in_powers
+from attnkit.backends.common.softmax import in_powers, sum_as_rounded
 from attnkit.backends.triton.operands import Config, Operands, load_keys
 from attnkit.problem import BLOCKS, PAGES, PLAIN, RANGES, Problem
 
@@ -43,10 +43,11 @@ def clear_steps(
     walk: Walk,
     row: tl.tensor,
     config: Config,
+    TRACKED: tl.constexpr,
 ) -> tuple:
     """The running softmax after them, and the walk whose edges are left to do."""
     sequence, kv_head, offsets = head.sequence, head.index // batch.group, tl.arange(0, config.KEYS)
-    out, reference, _ = no_keys_yet(config.QUERIES, config.DV)
+    out, reference, _, rounded = no_keys_yet(config.QUERIES, config.DV)
     sums, peaks = tl.zeros([config.QUERIES, 4], tl.float32), tl.zeros([config.QUERIES, 4], tl.int32)
     for step in range(walk.clear_first, walk.clear_last):
         key = tile_of(listed, sequence, head.index, row, tl.cast(step, tl.int32), config.KEYS)[0] * config.KEYS
@@ -56,6 +57,8 @@ def clear_steps(
             reference = in_powers(tl.max(s, 1), terms)
         weights = tl.exp2(in_powers(s, terms) - reference[:, None])
         sums += tl.sum(_by_thread(weights), 2)
+        if TRACKED:
+            rounded += sum_as_rounded(weights, q.dtype)
         peaks = tl.maximum(peaks, tl.max(_by_thread(weights).to(tl.int32, bitcast=True), 2))
         v = load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, False)
         out = tl.dot(weights.to(q.dtype), v, out)
@@ -63,12 +66,13 @@ def clear_steps(
     # The largest weights were rounded on their way into p . v, so the output's divisor must have the same rounding.
     row_sum, peak = tl.sum(sums, 1), peaks.to(tl.float32, bitcast=True)
     rounding = tl.sum(peak.to(q.dtype).to(tl.float32) - peak, 1)
-    out *= tl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding))[:, None]
+    factor = tl.where(row_sum == 0, 1.0, row_sum / (row_sum + rounding))
+    out, rounded = out * factor[:, None], rounded * factor
     is_sound = (row_sum < LARGEST_SUM) & (tl.sum(tl.abs(out), 1) < float("inf"))
     if tl.min(is_sound.to(tl.int32), 0) == 0:
-        out, reference, row_sum = no_keys_yet(config.QUERIES, config.DV)
+        out, reference, row_sum, rounded = no_keys_yet(config.QUERIES, config.DV)
         walk = Walk(walk.first, walk.last, walk.last, walk.last)
-    return out, reference, row_sum, walk
+    return (out, reference, row_sum, rounded), walk
 
 
 @triton.jit

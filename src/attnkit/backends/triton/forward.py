@@ -13,7 +13,7 @@ from attnkit.backends.common.positions import Positions, down, unsplit
 from attnkit.backends.common.schedule import Schedule, query_work, schedule_of
 from attnkit.backends.common.scores import Terms, open_head, scores_of, survivors, terms_of
 from attnkit.backends.common.sequences import Batch, batch_of, open_sequence
-from attnkit.backends.common.softmax import Results, results_of, softmax_step, store_output
+from attnkit.backends.common.softmax import Results, results_of, softmax_step, store_output, sum_as_rounded
 from attnkit.backends.common.split_kv import (
     Split,
     is_decode,
@@ -114,6 +114,7 @@ def portable_forward(
 ) -> None:
     wait_for_previous(PDL)
     FIXED: tl.constexpr = 0 if split is None else split.KEYS
+    TRACKED: tl.constexpr = results.out_gain is not None
     share, shares = tl.program_id(0) // schedule.total, 1 if split is None or FIXED else splits_in_use(split, batch)
     slots = tl.arange(0, config.QUERIES)
     span = config.QUERIES if split is None else config.QUERIES // split.heads if sparse.indices is None else 1
@@ -145,9 +146,10 @@ def portable_forward(
     own = open_head(terms, sequence, heads)
 
     if config.FIRST_PART == EDGES:
-        out, row_max, row_sum, walk = clear_steps(x, q, queries, batch, terms, own, listed, pages, walk, row, config)
+        state, walk = clear_steps(x, q, queries, batch, terms, own, listed, pages, walk, row, config, TRACKED)
     else:
-        out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
+        state = no_keys_yet(config.QUERIES, config.DV)
+    out, row_max, row_sum, rounded_sum = state
     if FIXED:
         earlier, current = no_keys_yet(config.QUERIES, config.DV), share
     for PART in tl.static_range(config.FIRST_PART, config.LAST_PART):
@@ -155,8 +157,8 @@ def portable_forward(
             key, offsets, flags = part_keys(walk, listed, sparse, sequence, head, row, index, PART, config.KEYS)
             if FIXED:
                 if key // FIXED != current:
-                    earlier, current = merged(earlier, out, row_max, row_sum, terms), key // FIXED
-                    out, row_max, row_sum = no_keys_yet(config.QUERIES, config.DV)
+                    earlier, current = merged(earlier, (out, row_max, row_sum, rounded_sum), terms), key // FIXED
+                    out, row_max, row_sum, rounded_sum = no_keys_yet(config.QUERIES, config.DV)
             positions = Positions(queries, key_axis(key, offsets, PART))
             k = load_keys(x.k, pages, sequence, kv_head, key, offsets, config.D, PART != CLEAR)
             k = like_queries(k, q, config)
@@ -173,18 +175,20 @@ def portable_forward(
             )
             weights, decay, row_max = softmax_step(s, tl.max(s, 1), row_max, terms)
             row_sum = row_sum * decay + tl.sum(weights, 1)
+            if TRACKED:
+                rounded_sum = rounded_sum * decay + sum_as_rounded(weights, q.dtype)
             weights = dropped(weights, terms.dropout, survivors(terms, own, positions)).to(q.dtype)
             v = k if config.V_IN_K else load_keys(x.v, pages, sequence, kv_head, key, offsets, config.DV, PART != CLEAR)
             out = tl.dot(weights, like_queries(v, q, config), out * decay[:, None], input_precision=config.PRECISION)
 
     if FIXED:
-        out, row_max, row_sum = merged(earlier, out, row_max, row_sum, terms)
+        out, row_max, row_sum, rounded_sum = merged(earlier, (out, row_max, row_sum, rounded_sum), terms)
     if listed is None and sparse.indices is None:
         is_sound *= page_verdict(pages, batch, sequence, walk.first * config.KEYS, walk.last * config.KEYS)
     else:
         is_sound *= page_verdict(pages, batch, sequence, sequence.key_start, sequence.key_end)
     row_sum *= is_sound * list_verdict(sparse, batch, sequence, head, row)
     if split is not None and shares > 1:
-        store_part(split, share, out, row_max, row_sum, sequence, own_heads, rows)
+        store_part(split, share, out, row_max, row_sum, rounded_sum if TRACKED else None, sequence, own_heads, rows)
     else:
-        store_output(out, row_max, row_sum, terms, results, sequence, own_heads, kv_head, rows)
+        store_output(out, row_max, row_sum, rounded_sum, terms, results, sequence, own_heads, kv_head, rows)

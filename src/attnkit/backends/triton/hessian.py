@@ -24,7 +24,7 @@ from attnkit.backends.common.positions import Positions
 from attnkit.backends.common.schedule import Schedule, plane_by_plane, query_work, schedule_of
 from attnkit.backends.common.scores import LOG2E, Terms, curvature_of, survivors
 from attnkit.backends.common.sequences import Batch, Sequence, open_sequence, query_origin
-from attnkit.backends.common.softmax import power, recompute_p, shift_of
+from attnkit.backends.common.softmax import power, recompute_p, shift_of, sink_of
 from attnkit.backends.common.strided import Strided, broadcast, by_row, plane, store_rows
 from attnkit.backends.common.tangents import where_it_counts
 from attnkit.backends.side_kernels.mask_tiles import with_mask_tiles
@@ -214,7 +214,7 @@ def _softmax_of(y: Product, terms: Terms, rows: Rows) -> tuple:
     if y.lse_rest is not None:
         rest = tl.load(query_origin(y.lse_rest, sequence, heads) + at * y.lse_rest.row, mask=rows.live, other=0.0)
     if terms.sinks is not None:
-        logit = tl.load(plane(terms.sinks, sequence.batch, heads)).to(tl.float32)
+        logit = sink_of(terms, sequence, heads)
         sink = power((logit * LOG2E if terms.FOLDED else logit) - shift - rest, terms)
     if y.sinks_t is not None:
         sink_t += tl.load(plane(y.sinks_t, sequence.batch, heads)).to(tl.float32)

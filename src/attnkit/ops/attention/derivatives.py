@@ -57,8 +57,7 @@ def rounds_weights(q: Tensor, backend: str | None) -> bool:
 
 def _before_backward(tensors: Tensors, settings: Settings) -> Settings:
     """The CPU's backward works the output out again, and so does one after FP8."""
-    q = tensors["q"]
-    is_rounded = rounds_weights(q, settings.get("backend")) and settings.get("out_dtype", q.dtype).itemsize == 2
+    is_rounded = rounds_weights(tensors["q"], settings.get("backend"))
     return {"keeps_rest": True} if is_rounded and not settings.get("fp8") else {}
 
 
@@ -68,6 +67,8 @@ def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tenso
         saved["lse_rest"] = results[2]
     if results[3] is not None and results[3].dtype == torch.int8:
         saved["out_rest"] = results[3]
+    if results[4] is not None and results[4].dtype == torch.float32:
+        saved["out_gain"] = results[4]
     return saved, settings
 
 
@@ -103,14 +104,14 @@ def _dual(inputs: Tensors, settings: Settings, given: Tensors) -> Results:
 
 def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
     """J t."""
-    return *_dual(_less(saved, Saved._fields), settings, given)[4:], None, None
+    return *_dual(_less(saved, Saved._fields), settings, given)[5:], None, None, None
 
 
 def _in_one_pass(inputs: Tensors, settings: Settings, given: Tensors) -> tuple[Results, Results] | None:
     if settings.get("fp8") or settings.get("batch_invariant"):  # Only the forward's own kernels give that output.
         return None
     results = _dual(inputs, settings, given)
-    return results[:4], (*results[4:], None, None)
+    return results[:5], (*results[5:], None, None, None)
 
 
 def _hessian(saved: Tensors, settings: Settings, given: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -177,8 +178,8 @@ def _backward_of_dual(
     saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     parts = [_backward(_less(saved, TANGENTS), settings, incoming, wanted)]
-    if any(x is not None for x in incoming[4:]):
-        parts.append(_backward_of_tangent(saved, settings, incoming[4:], wanted))
+    if any(x is not None for x in incoming[5:]):
+        parts.append(_backward_of_tangent(saved, settings, incoming[5:], wanted))
     shares = {name: [part[name] for part in parts if name in part] for name in wanted}
     return {name: sum(own[1:], own[0]) for name, own in shares.items() if own}
 
@@ -198,9 +199,9 @@ def _less(x: dict[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
     return {name: value for name, value in x.items() if name not in names}
 
 
-operators.forward.derivative = Derivative(_save, _backward, (2, 3), _tangent, _in_one_pass, _before_backward)
+operators.forward.derivative = Derivative(_save, _backward, (2, 3, 4), _tangent, _in_one_pass, _before_backward)
 operators.forward_with_maxima.derivative = Derivative(
-    _save, _backward, (2, 3, 4), lambda *x: (*_tangent(*x), None), asks=_before_backward
+    _save, _backward, (2, 3, 4, 5), lambda *x: (*_tangent(*x), None), asks=_before_backward
 )
 operators.backward.derivative = Derivative(save_inputs, _backward_of_backward, (), _tangent_of_backward)
-operators.dual.derivative = Derivative(_save, _backward_of_dual, (2, 3), asks=_before_backward)
+operators.dual.derivative = Derivative(_save, _backward_of_dual, (2, 3, 4), asks=_before_backward)

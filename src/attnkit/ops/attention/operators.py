@@ -78,7 +78,7 @@ def _run_kvcache(tensors: Tensors, settings: Settings) -> Results:
 
 
 forward = _operator(
-    schema("attention", results=4),
+    schema("attention", results=5),
     _running_latent(planner.forward),
     rules.fake_forward,
     _ELSEWHERE,
@@ -86,10 +86,10 @@ forward = _operator(
     rules.batched,
     rules.forward_flops,
 )
-"""(out, lse, lse_rest, out_rest)"""
+"""(out, lse, lse_rest, out_rest, out_gain)"""
 
 forward_with_maxima = _operator(
-    schema("attention_with_maxima", results=5),
+    schema("attention_with_maxima", results=6),
     lambda tensors, settings: forward.run(tensors, settings | {"row_maxima": True}),
     lambda *call: [*rules.fake_forward(*call), rules.fake_forward(*call)[1]],
     _ELSEWHERE,
@@ -97,13 +97,13 @@ forward_with_maxima = _operator(
     rules.batched,
     rules.forward_flops,
 )
-"""(out, lse, lse_rest, out_rest, row_max)"""
+"""(out, lse, lse_rest, out_rest, out_gain, row_max)"""
 
 backward = _operator(
     schema(
         "attention_backward",
         ("dout", "dlse", "out", "lse", "lse_rest"),
-        ("bool want_dbias=True", "Tensor? out_rest=None"),
+        ("bool want_dbias=True", "Tensor? out_rest=None", "Tensor? out_gain=None"),
         results=5,
     ),
     _running_latent(planner.backward),
@@ -132,13 +132,13 @@ captured_backward = _operator(
 """The gradient of each tensor that `score_mod` captures, if its place is in `wanted`."""
 
 dual = _operator(
-    schema("attention_dual", TANGENTS, results=6, without=PAGES | FP8),
+    schema("attention_dual", TANGENTS, results=7, without=PAGES | FP8),
     _running(planner.dual),
     lambda *call: [*rules.fake_forward(*call), *rules.fake_forward(*call)[:2]],
     _ELSEWHERE,
     flops=rules.tangent_flops,
 )
-"""(out, lse, lse_rest, out_rest), and the tangents of the first two."""
+"""(out, lse, lse_rest, out_rest, out_gain), and the tangents of the first two."""
 
 hessian = _operator(
     schema(

@@ -20,8 +20,8 @@ FORWARD_ONLY = {"batch_invariant": False}
 
 def forward(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
     problem, backend = _begin(plan, validate.problem_of(plan.machine, views, settings), counted=True)
-    out, lse, lse_rest, row_max, out_rest = _add_forward(plan, problem, backend)
-    return [out, lse, lse_rest, out_rest, *[row_max] * problem.options.row_maxima]
+    out, lse, lse_rest, row_max, *for_delta = _add_forward(plan, problem, backend)
+    return [out, lse, lse_rest, *for_delta, *[row_max] * problem.options.row_maxima]
 
 
 def kvcache(plan: Plan, views: Views, settings: Settings) -> Sequence[View]:
@@ -117,7 +117,7 @@ def dual(plan: Plan, views: Views, settings: Settings) -> Sequence[View | None]:
         plan.call(_tangent_without_scores, outputs.lse, along, tangents)
     else:
         backend.dual(plan, problem, along, outputs, tangents)
-    return *outputs[:3], outputs.out_rest, *tangents[:2]
+    return *outputs[:3], outputs.out_rest, outputs.out_gain, *tangents[:2]
 
 
 def hessian(plan: Plan, views: Views, settings: Settings) -> Tangents[View]:
@@ -175,7 +175,8 @@ def _outputs(plan: Plan, problem: Problem) -> Outputs[View]:
     if not problem.options.keeps_rest:
         return outputs
     shape = problem.shape_like(problem.inputs.q, rest_width(problem.v_dim))
-    return outputs._replace(out_rest=problem.by_head(plan.empty(shape, torch.int8)))
+    rest = problem.by_head(plan.empty(shape, torch.int8)) if out.dtype.itemsize == 2 else None
+    return outputs._replace(out_rest=rest, out_gain=_like_lse(plan, problem))
 
 
 def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View]:
@@ -190,7 +191,7 @@ def _add_forward(plan: Plan, problem: Problem, backend: Backend) -> Outputs[View
 def _forward_without_scores(inputs: Inputs[torch.Tensor], outputs: Outputs[torch.Tensor]) -> None:
     outputs.out.zero_()
     outputs.lse.fill_(-torch.inf)
-    for rest in (outputs.lse_rest, outputs.out_rest):
+    for rest in (outputs.lse_rest, outputs.out_rest, outputs.out_gain):
         if rest is not None:
             rest.zero_()
     if inputs.sinks is not None:

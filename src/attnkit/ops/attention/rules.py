@@ -15,7 +15,7 @@ from attnkit.runtime.plan_cache import Settings, Tensors
 
 LIKE_Q = ("q", "out", "dout", "out_rest")
 LIKE_K = ("k", "v", "new_k", "new_v")
-LIKE_LSE = ("lse", "dlse", "lse_rest")
+LIKE_LSE = ("lse", "dlse", "lse_rest", "out_gain")
 LIKE_SCORES = (
     "bias",
     "mask",
@@ -52,8 +52,9 @@ def fake_forward(tensors: Tensors, settings: Settings) -> Results:
     out = q.new_empty((*q.shape[:-1], tensors["v"].shape[-1]), dtype=settings.get("out_dtype") or result_dtype(q.dtype))
     lse_rest = _like_lse(q, settings) if is_additive(tensors, settings) else None
     rest_shape = (*out.shape[:-1], rest_width(out.shape[-1]))
-    out_rest = q.new_empty(rest_shape, dtype=torch.int8) if settings.get("keeps_rest") else None
-    return out, _like_lse(q, settings), lse_rest, out_rest
+    out_gain = _like_lse(q, settings) if settings.get("keeps_rest") else None
+    out_rest = q.new_empty(rest_shape, dtype=torch.int8) if out_gain is not None and out.itemsize == 2 else None
+    return out, _like_lse(q, settings), lse_rest, out_rest, out_gain
 
 
 def fake_backward(tensors: Tensors, settings: Settings) -> Results:
@@ -118,10 +119,10 @@ def _independent(tensors: Tensors, settings: Settings) -> list[tuple[dict[str, i
 
 
 def forward_axes(tensors: Tensors, settings: Settings) -> list[Axis]:
-    """A call that has no `out_rest` gives an empty tensor for it, and only autograd reads one."""
+    """A call that has no `out_rest` or `out_gain` gives an empty tensor for it, and only autograd reads one."""
     additive = is_additive(tensors, settings)
     return [
-        Axis(inputs, (q, lse, lse if additive else None, None, lse))
+        Axis(inputs, (q, lse, lse if additive else None, None, None, lse))
         for inputs, q, lse in _independent(tensors, settings)
     ]
 
