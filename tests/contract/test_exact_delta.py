@@ -1,6 +1,6 @@
-"""An accurate dq, where the output is too coarse and delta is worked out again.
+"""An accurate dq, where weights are nearly equal. It takes the gain, or working delta out again.
 
-With delta from the output, dq is several times as far off as eager's in these cases.
+With delta from the output alone, dq is several times as far off as eager's in these cases.
 """
 
 from functools import partial
@@ -61,7 +61,6 @@ def test_equal_weights_that_no_query_shows(backend, way, rows, queries):
 
 
 def test_equal_weights_over_each_querys_own_keys(backend):
-    """Only the LSEs agree."""
     q, k, v = disguised(backend, "orthogonal", slice(None), 40, 2048)
     q[..., -1] = 0
     assert_dq_beats_eager(q, k, v, mask=torch.rand(40, 2048, device=q.device).argsort() < 512)

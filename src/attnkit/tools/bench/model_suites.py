@@ -35,7 +35,7 @@ def _models() -> Iterator[Case]:
     peers: tuple[e.Entrant, ...]
     for name, workload in DENSE.items():
         peers = (*FUSED, e.FA2) if workload.length < 1024 else FUSED  # FA2's small tiles suit short sequences
-        yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in APART)
+        yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in (*APART, "both"))
     for name in ("llm llama", "unet sdxl"):
         trained = replace(DENSE[name], key_offset=8.0)
         yield Case(trained, "backward", (e.ATTNKIT, e.PLAIN, e.FA4), DENSE[name], model=name)
@@ -66,6 +66,7 @@ SUITES = (
         (
             against_fastest("D 64 and 128, forward", 1.1, 1.0, topic="narrow", phase="forward"),
             against_fastest("D 64 and 128, backward", 1.06, 0.97, topic="narrow", phase="backward"),
+            Ratio("D 64 and 128, with backward / the best peer", (), topic="narrow", phase="both"),
             against_fastest("D 256, forward", 1.02, topic="D256", phase="forward"),
             *by_phase("deepseek", "fa4", 1.0, ["forward"]),
             *by_phase("deepseek", "fa4", 1.1, ["both"]),

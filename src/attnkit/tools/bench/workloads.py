@@ -131,8 +131,8 @@ class Attention:
     heads_first: bool = False  # stored as (B, H, S, D)
     value_size: int | None = None  # if not `head_size`
     key_offset: float = 0.0  # added to all of k. A trained model's keys have one, and the backward then centres them
-    even: bool = False  # q is nearly 0. The backward then mends delta in every tile
-    tracked: bool = False  # q requires a gradient even if only the forward is timed, which then keeps `out_rest`
+    even: bool = False  # q is nearly 0, and v has an offset. The backward then mends delta in every tile
+    tracked: bool = False  # q requires a gradient even if only the forward is timed, which then keeps more
 
     @property
     def label(self) -> str:
@@ -191,7 +191,7 @@ class Attention:
         if self.key_offset:
             made["k"] = draw.leaf(made["k"].detach() + self.key_offset)
         if self.even:
-            made["q"] = draw.leaf(made["q"].detach() * 2**-14)
+            made["q"], made["v"] = draw.leaf(made["q"].detach() * 2**-14), draw.leaf(made["v"].detach() + 8)
         if self.tracked:
             made["q"].requires_grad_()
         made["dout"] = tokens(*queries, value_size)
