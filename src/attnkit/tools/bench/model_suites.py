@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from attnkit.tools.bench import entrants as e
-from attnkit.tools.bench.cases import APART, TOGETHER, Case, Suite
+from attnkit.tools.bench.cases import APART, TOGETHER, Case, Phase, Suite
 from attnkit.tools.bench.contention import HELD_SMS
 from attnkit.tools.bench.goals import Ceiling, Ratio, against_fastest, by_phase
 from attnkit.tools.bench.workloads import Attention
@@ -33,9 +33,11 @@ def _packed(lengths: list[int]) -> Attention:
 
 def _models() -> Iterator[Case]:
     peers: tuple[e.Entrant, ...]
+    phase: Phase
     for name, workload in DENSE.items():
         peers = (*FUSED, e.FA2) if workload.length < 1024 else FUSED  # FA2's small tiles suit short sequences
-        yield from (Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name) for phase in (*APART, "both"))
+        for phase in (*APART, "both"):
+            yield Case(workload, phase, (e.ATTNKIT, *peers), topic="narrow", model=name)
     for name in ("llm llama", "unet sdxl"):
         trained = replace(DENSE[name], key_offset=8.0)
         yield Case(trained, "backward", (e.ATTNKIT, e.PLAIN, e.FA4), DENSE[name], model=name)
