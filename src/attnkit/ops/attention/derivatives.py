@@ -65,10 +65,9 @@ def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tenso
     saved = {**tensors, "out": results[0], "lse": results[1]}
     if is_additive(tensors, settings):
         saved["lse_rest"] = results[2]
-    if results[3] is not None and results[3].dtype == torch.int8:
-        saved["out_rest"] = results[3]
-    if results[4] is not None and results[4].dtype == torch.float32:
-        saved["out_gain"] = results[4]
+    for name, x in zip(("out_rest", "out_gain"), results[3:5], strict=True):
+        if x is not None and x.ndim > 1:  # The dispatcher gives an empty vector in place of None.
+            saved[name] = x
     return saved, settings
 
 
