@@ -115,6 +115,14 @@ def test_equal_weights_over_far_keys_that_have_no_centre(backend, own_keys):
     assert_dq_beats_eager(q / 8, k, v, mask=pad(order < 1024, (4, 0)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [8, "orthogonal"])
+def test_a_mean_that_looks_like_a_copy_of_one_value(gpu_backend, way):
+    """The output is far less than a rounding away from the values' offset, which 16 bits hold exactly."""
+    q, k, v = disguised(gpu_backend, way, [], 64, 2**16)
+    assert_dq_beats_eager(q / 10, k, v)
+
+
 @pytest.mark.parametrize("inputs", [even, partly_even])
 def test_one_sequence_of_a_packed_batch(backend, inputs):
     (q, k, v), others = inputs(backend, 70, 512), backend.randn(3, 40, 1, 64, dtype=torch.bfloat16)

@@ -59,13 +59,6 @@ def test_a_stray_row_with_equal_weights(ranks, additive):
     assert_beats_eager(got[0]["dq"], q, k, v, dout, **options)
 
 
-def test_copies_of_one_value_take_no_extra_trip(ranks):
-    """Their outputs repeat, but are exact."""
-    q, k, v = KERNELS.randn(3, 1, 128, 1, 64, dtype=torch.bfloat16)
-    q[..., 0], k[:, 0, :, 0] = 4 + q[..., 0] / 4, 64
-    assert set(ranks.run(jobs.on_backend, "triton", jobs.hops, q, k, v)) == {3 * (ranks.size - 1)}
-
-
 @pytest.mark.parametrize("keys", [256, 512])
 def test_the_extra_pass_under_every_term(ranks, keys):
     """Chunks of so few queries all take it, once a shard has 128 keys."""

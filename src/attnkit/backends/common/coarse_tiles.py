@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 
-from attnkit.backends.common.out_rest import exact_out
 from attnkit.backends.common.sequences import Batch, Sequence, query_origin
 from attnkit.backends.common.strided import Strided, load_rows
 from attnkit.problem import PARTIAL_TILES, SCORE_FUNCTIONS, Problem, Saved
@@ -56,7 +55,6 @@ def is_coarse(
     sink: tl.tensor,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
-    REST_SHIFT: tl.constexpr,
 ) -> tl.tensor:
     """Whether a quarter of the tile's outputs have a twin, or there are too few to tell."""
     found, distance = sequence.queries < SAMPLE, FARTHEST
@@ -69,8 +67,9 @@ def is_coarse(
         rows = _some_rows(sequence, tile, BLOCK)
         twins = _has_twin(saved.out, sequence, head, rows, distance, WIDTH, suspects.DTYPE)
         if tl.max(twins.to(tl.int32)) != 0:
-            counts, may_suffer = _stakes(saved, suspects, sequence, head, rows, sink, WIDTH, REST_SHIFT)
-            found |= tl.sum(tl.where(counts, 4 * (twins & may_suffer).to(tl.int32) - 1, 0)) > 0
+            lse = tl.load(query_origin(saved.lse, sequence, head) + rows * saved.lse.row)
+            twins &= lse > sink + 1.0  # No offset cancels where a sink holds over a third of the mass.
+            found |= tl.sum(tl.where(_has_delta(saved, sequence, head, rows, WIDTH), 4 * twins.to(tl.int32) - 1, 0)) > 0
     return found
 
 
@@ -108,32 +107,11 @@ def _has_twin(
 
 
 @triton.jit
-def _stakes(
-    saved: Saved,
-    suspects: Suspects,
-    sequence: Sequence,
-    head: tl.tensor,
-    rows: tl.tensor,
-    sink: tl.tensor,
-    WIDTH: tl.constexpr,
-    REST_SHIFT: tl.constexpr,
-) -> tuple:
-    """The rows that have a delta, as padding has not; and those whose dq its error may outweigh.
-
-    No offset cancels where a sink holds over a third of the mass. And a copy of one key's value is exact.
-    """
-    lse = tl.load(query_origin(saved.lse, sequence, head) + rows * saved.lse.row)
-    counts, lost = tl.zeros([SAMPLE, 1], tl.int32), tl.zeros([SAMPLE, 1], tl.int32)
+def _has_delta(saved: Saved, sequence: Sequence, head: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Padding mostly has none, and its outputs are often twins."""
+    counts = tl.zeros([SAMPLE, 1], tl.int32)
     for first in range(0, WIDTH, 16):
         columns = first + tl.arange(0, 16)
-        out = _load(saved.out, sequence, head, rows, columns).to(tl.float32)
-        dout = _load(saved.dout, sequence, head, rows, columns)
+        out, dout = _load(saved.out, sequence, head, rows, columns), _load(saved.dout, sequence, head, rows, columns)
         counts += tl.sum(((out != 0) & (dout != 0)).to(tl.int32), 1, keep_dims=True)
-        if saved.out_gain is not None:
-            gain = tl.load(query_origin(saved.out_gain, sequence, head) + rows * saved.out_gain.row)
-            rest = None if saved.out_rest is None else _load(saved.out_rest, sequence, head, rows, columns)
-            exact = exact_out(out, rest, gain, lse, REST_SHIFT)
-            is_lost = tl.abs(exact - out.to(suspects.DTYPE)) > suspects.EPS / 16 * tl.abs(exact)
-            lost += tl.sum(is_lost.to(tl.int32), 1, keep_dims=True)
-    may_suffer = lse > sink + 1.0
-    return counts > 0, may_suffer if saved.out_gain is None else may_suffer & (3 * lost > counts)
+    return counts > 0

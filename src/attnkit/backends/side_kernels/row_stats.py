@@ -186,7 +186,7 @@ def _prepare_rows(
         delta += tl.sum(exact * dout.to(tl.float32), 1)
     sink = sink_of(terms, sequence, work.head)
     if stats.offsets is not None:
-        coarse = is_coarse(saved, suspects, batch, sequence, work.head, work.tile, sink, stats.BLOCK, WIDTH, REST_SHIFT)
+        coarse = is_coarse(saved, suspects, batch, sequence, work.head, work.tile, sink, stats.BLOCK, WIDTH)
         tl.store(coarse_flags(stats, schedule) + tl.program_id(0), coarse.to(tl.float32))
     tl.store(query_origin(deltas, sequence, work.head) + rows * deltas.row, delta, mask=live)
 
