@@ -191,7 +191,7 @@ class Attention:
         if self.key_offset:
             made["k"] = draw.leaf(made["k"].detach() + self.key_offset)
         if self.even:
-            made["q"], made["v"] = draw.leaf(made["q"].detach() * 2**-14), draw.leaf(made["v"].detach() + 8)
+            made["q"], made["v"] = draw.leaf(made["q"].detach() * 2**-14), draw.leaf(made["v"].detach() + 1)
         if self.tracked:
             made["q"].requires_grad_()
         made["dout"] = tokens(*queries, value_size)
