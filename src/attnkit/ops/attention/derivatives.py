@@ -17,6 +17,10 @@ from attnkit.problem import FP8, PAGES, SCORE_MOD, Saved, Tangents, is_additive
 from attnkit.runtime.plan_cache import Settings, Tensors
 
 INPUTS = Tangents._fields
+_RESULTS = ("out", "lse", "lse_rest", "out_rest", "out_gain")
+"""The forward's. Only the first two have derivatives, and `dual` gives their tangents after all five."""
+_OF_FORWARD, _OF_TANGENTS = slice(len(_RESULTS)), slice(len(_RESULTS), None)
+_CONSTANT = tuple(range(2, len(_RESULTS)))
 
 
 def gradients(tensors: Tensors, settings: Settings, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -62,11 +66,12 @@ def _before_backward(tensors: Tensors, settings: Settings) -> Settings:
 
 
 def _save(tensors: Tensors, settings: Settings, results: Results) -> tuple[Tensors, Settings]:
-    saved = {**tensors, "out": results[0], "lse": results[1]}
+    found = dict(zip(_RESULTS, results, strict=False))
+    saved = {**tensors, "out": found["out"], "lse": found["lse"]}
     if is_additive(tensors, settings):
-        saved["lse_rest"] = results[2]
-    for name, x in zip(("out_rest", "out_gain"), results[3:5], strict=True):
-        if x is not None and x.ndim > 1:  # The dispatcher gives an empty vector in place of None.
+        saved["lse_rest"] = found["lse_rest"]
+    for name in ("out_rest", "out_gain"):
+        if (x := found[name]) is not None and x.ndim > 1:  # The dispatcher gives an empty vector in place of None.
             saved[name] = x
     return saved, settings
 
@@ -103,14 +108,18 @@ def _dual(inputs: Tensors, settings: Settings, given: Tensors) -> Results:
 
 def _tangent(saved: Tensors, settings: Settings, given: Tensors) -> Results:
     """J t."""
-    return *_dual(_less(saved, Saved._fields), settings, given)[5:], None, None, None
+    return _tangents_in(_dual(_less(saved, Saved._fields), settings, given))
+
+
+def _tangents_in(dual: Results) -> Results:
+    return *dual[_OF_TANGENTS], *(None for _ in _CONSTANT)
 
 
 def _in_one_pass(inputs: Tensors, settings: Settings, given: Tensors) -> tuple[Results, Results] | None:
     if settings.get("fp8") or settings.get("batch_invariant"):  # Only the forward's own kernels give that output.
         return None
     results = _dual(inputs, settings, given)
-    return results[:5], (*results[5:], None, None, None)
+    return results[_OF_FORWARD], _tangents_in(results)
 
 
 def _hessian(saved: Tensors, settings: Settings, given: Tensors, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -177,8 +186,8 @@ def _backward_of_dual(
     saved: Tensors, settings: Settings, incoming: Results, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     parts = [_backward(_less(saved, TANGENTS), settings, incoming, wanted)]
-    if any(x is not None for x in incoming[5:]):
-        parts.append(_backward_of_tangent(saved, settings, incoming[5:], wanted))
+    if any(x is not None for x in incoming[_OF_TANGENTS]):
+        parts.append(_backward_of_tangent(saved, settings, incoming[_OF_TANGENTS], wanted))
     shares = {name: [part[name] for part in parts if name in part] for name in wanted}
     return {name: sum(own[1:], own[0]) for name, own in shares.items() if own}
 
@@ -198,9 +207,9 @@ def _less(x: dict[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
     return {name: value for name, value in x.items() if name not in names}
 
 
-operators.forward.derivative = Derivative(_save, _backward, (2, 3, 4), _tangent, _in_one_pass, _before_backward)
+operators.forward.derivative = Derivative(_save, _backward, _CONSTANT, _tangent, _in_one_pass, _before_backward)
 operators.forward_with_maxima.derivative = Derivative(
-    _save, _backward, (2, 3, 4, 5), lambda *x: (*_tangent(*x), None), asks=_before_backward
+    _save, _backward, (*_CONSTANT, len(_RESULTS)), lambda *x: (*_tangent(*x), None), asks=_before_backward
 )
 operators.backward.derivative = Derivative(save_inputs, _backward_of_backward, (), _tangent_of_backward)
-operators.dual.derivative = Derivative(_save, _backward_of_dual, (2, 3, 4), asks=_before_backward)
+operators.dual.derivative = Derivative(_save, _backward_of_dual, _CONSTANT, asks=_before_backward)
