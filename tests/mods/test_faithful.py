@@ -35,6 +35,16 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+REVERSE = Reversed.apply
+
+
+class Zero(torch.autograd.Function):
+    """No symbol comes out of it."""
+
+    forward = staticmethod(lambda ctx, x: torch.zeros(()))
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
 @torch.library.custom_op("attnkit_tests::tanh", mutates_args=())
 def other_tanh(x: torch.Tensor) -> torch.Tensor:
     return 3 * x.tanh()
@@ -97,9 +107,11 @@ RIGHT = {
     "a captured value's type": lambda s, b, h, i, j: s + TABLE[h, i] * (2 if isinstance(YES, torch.Tensor) else 3),
 }
 REFUSED = [
-    (lambda s, b, h, i, j: Rounded.apply(s), "autograd.Function Rounded"),
-    (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function Reversed"),
-    (lambda s, b, h, i, j: s + Reversed.apply(TABLE[h])[i], "autograd.Function Reversed"),
+    (lambda s, b, h, i, j: Rounded.apply(s), "(?s)autograd.Function.*Rounded"),
+    (lambda s, b, h, i, j: Reversed.apply(s), "(?s)autograd.Function.*Reversed"),
+    (lambda s, b, h, i, j: s + Reversed.apply(TABLE[h])[i], "(?s)autograd.Function.*Reversed"),
+    (lambda s, b, h, i, j: REVERSE(s), "(?s)autograd.Function.*REVERSE"),
+    (lambda s, b, h, i, j: Zero.apply(s), "(?s)autograd.Function.*zeros"),
     (lambda s, b, h, i, j: torch.ops.attnkit_tests.tanh(s), "torch.ops.attnkit_tests.tanh"),
     (lambda s, b, h, i, j: other_tanh(s), "torch.ops.attnkit_tests.tanh"),
     (lambda s, b, h, i, j: 2 * s if torch.is_tensor(s) else s, "is a tensor"),
@@ -165,7 +177,7 @@ def test_a_function_is_refused_past_a_graph_break_and_under_a_transform(transfor
     def loss(q):
         return attnkit.attention(q, q, q, score_mod=lambda s, b, h, i, j: Rounded.apply(s)).sum()
 
-    with pytest.raises(NotImplementedError, match=r"(?s)autograd.Function Rounded.*test_faithful.py, line"):
+    with pytest.raises(NotImplementedError, match=r"(?s)autograd.Function.*test_faithful.py, line.*Rounded"):
         transform(loss)(torch.randn(1, 4, 1, 16))
 
 
@@ -177,6 +189,19 @@ def test_the_patch_hands_back_a_function_with_its_own_backward(monkeypatch):
         got = flex.flex_attention(q, q, q, lambda s, b, h, i, j: Rounded.apply(s))
     torch.testing.assert_close(got, (q @ q.mT / 4).round().softmax(-1) @ q)
     assert _hand_back.handed_back.total() == 1
+
+
+def test_a_function_of_captured_tensors_alone_keeps_its_backward():
+    q, table = torch.randn(1, 4, 2, 16, dtype=torch.float64), TABLE.double().requires_grad_()
+
+    def function(s, b, h, i, j):
+        for _ in range(2):
+            s = torch.tanh(s) * (2 if isinstance(s, int) else 3)
+            s = s + Rounded.apply(table)[h, j] * table.sin()[h, i]
+        return s
+
+    outs = attnkit.attention(q, q, q, score_mod=function), reference.attention(q, q, q, score_mod=function)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), table) for out in outs))
 
 
 def test_stopped_gradients_of_captured_tensors():

@@ -8,10 +8,11 @@ import dis
 import functools
 import linecache
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,27 +20,35 @@ from attnkit.runtime import internals
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCHS = os.path.dirname(torch.__file__) + os.sep
-APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 FACTORIES = ("rand", "randn", "randint")
 """Older versions of torch.compile show these to no `TorchFunctionMode`."""
 TYPE_TEST = "a test of whether a score or an index is a tensor (isinstance, torch.is_tensor); leave it out"
 
 
-def objection_to(frame: FrameType) -> str | None:
-    """What is wrong with this frame's asking for a symbol's class, if anything."""
+def is_type_test(frame: FrameType) -> bool:
+    """For a frame that asks a symbol for its class."""
     code = frame.f_code
-    if code.co_filename.startswith(OURS):
-        return None
-    if code is torch.is_tensor.__code__:
-        return TYPE_TEST
-    if not code.co_filename.startswith(TORCHS):
-        return TYPE_TEST if frame.f_lineno in _type_tests(code) else None
-    caller: FrameType | None = frame
-    while caller and caller.f_code.co_filename.startswith(TORCHS):
-        if caller.f_code is APPLY:
-            return own_backward(caller.f_locals["cls"])
-        caller = caller.f_back
-    return None
+    is_users = not code.co_filename.startswith(TORCHS)
+    return code is torch.is_tensor.__code__ or (is_users and frame.f_lineno in _type_tests(code))
+
+
+class Asker(NamedTuple):
+    """A call that has asked a symbol for its class. `Function.apply` may be built in, and have no frame of its own."""
+
+    frame: int
+    instruction: int
+    nodes: int
+
+    @classmethod
+    def at(cls, frame: FrameType) -> "Asker":
+        return cls(id(frame), frame.f_lasti, internals.autograd_nodes_made())
+
+    def is_applying(self) -> bool:
+        """Whether it is still running, and has made an autograd node."""
+        if internals.autograd_nodes_made() == self.nodes:
+            return False
+        running = traceback.walk_stack(sys._getframe())
+        return any((id(x), x.f_lasti) == (self.frame, self.instruction) for x, _ in running)
 
 
 @internals.while_compiling
@@ -73,8 +82,9 @@ def _place(path: str, line: int) -> str:
     return f"\n  at {path}, line {line}: {linecache.getline(path, line).strip()}"
 
 
-def own_backward(function: type) -> str:
-    return f"the autograd.Function {function.__name__}, whose backward would be lost; use x + (f(x) - x).detach()"
+def own_backward(function: type | None = None) -> str:
+    what = f"the autograd.Function {function.__name__}" if function else "an autograd.Function"
+    return f"{what}, whose backward would be lost; use x + (f(x) - x).detach()"
 
 
 def _subclasses(base: Any) -> Iterator[Any]:

@@ -73,6 +73,13 @@ class Recording:
         self.graph, self.device = Graph(), device
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
+        self.asker: callers.Asker | None = None
+
+    def check_asker(self) -> None:
+        """Forgets it too, since an operator on tensors may then make a node of its own."""
+        asker, self.asker = self.asker, None
+        if asker and asker.is_applying():
+            raise Unsupported(callers.own_backward())
 
     def node(self, op: str, kind: str, operands: tuple[int, ...] = (), value: Any = None) -> "Symbol":
         at = self.graph.add(op, kind, operands, value)
@@ -191,8 +198,12 @@ class _StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks this before it says no."""
-        if objection := callers.objection_to(sys._getframe(1)):
-            raise Unsupported(objection)
+        frame, recording = sys._getframe(1), vars(self).get("recording")  # torch.compile's own instances are blank.
+        if recording and not frame.f_code.co_filename.startswith(callers.OURS):
+            if callers.is_type_test(frame):
+                raise Unsupported(callers.TYPE_TEST)
+            recording.check_asker()
+            recording.asker = callers.Asker.at(frame)
         return type(self)
 
 

@@ -99,6 +99,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords, name = keywords or {}, name_of(function)
+        self.recording.check_asker()
         if name in ("tensor", "as_tensor", "scalar_tensor") and len(arguments) == 1:
             if type(arguments[0]) in (bool, int, float):  # Making it on a GPU would synchronise.
                 default = DTYPES["f" if name == "scalar_tensor" else kind_of(arguments[0])]

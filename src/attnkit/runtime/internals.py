@@ -42,6 +42,7 @@ mark_written: Callable[[Sequence[Tensor]], None] = _quick("_increment_version", 
 sdpa = _C._nn.scaled_dot_product_attention
 fused_sdp_choice = torch._fused_sdp_choice
 assert_async = torch._assert_async
+autograd_nodes_made = torch.autograd._get_sequence_nr
 as_plain_tensors = _C.DisableTorchFunctionSubclass
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
