@@ -17,7 +17,7 @@ QUICK := --quick
 # A file's tests stay on one worker, so that its models and processes are set up once. Workers share one GPU.
 PYTEST = $(BIN)/pytest $(QUICK) --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-all lint pytest compile-matrix newest-transformers sweep-transformers test-install
+.PHONY: demo test test-all lint pytest compile-matrix newest-transformers sweep-transformers test-newest test-install
 
 demo: $(VENV)/.runtime
 	$(BIN)/attnkit demo
@@ -51,6 +51,13 @@ newest-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed
 sweep-transformers: $(VENV)/.dev $(SIDE_TRANSFORMERS)/.installed
 	$(BIN)/python tests/integrations/sweep_transformers.py
 	PYTHONPATH=$(SIDE_TRANSFORMERS) $(BIN)/python tests/integrations/sweep_transformers.py
+
+# With the newest release of everything, in an environment of its own. It is no part of `make test`.
+test-newest: BIN := $(VENV)/newest/bin
+test-newest:
+	$(PYTHON) -m venv $(VENV)/newest
+	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[dev]"
+	$(PYTEST) --ignore tests/compile
 
 # Installs a wheel, and the last commit by its git URL, each in a new environment outside the checkout.
 test-install:

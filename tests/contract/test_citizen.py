@@ -134,7 +134,8 @@ def test_tracers_record_the_call_and_not_its_lengths(backend, make):
     want = call(*longer)
     same(make_fx(lambda x: call(*x), tracing_mode="symbolic")(inputs)(longer), want)
     same(make_fx(lambda x: call(*x))(make(backend, 30)[1])(longer), want)
-    same(torch.jit.trace(lambda *x: call(*x), tuple(inputs), check_trace=False)(*longer), want)
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none.
+        same(torch.jit.trace(lambda *x: call(*x), tuple(inputs), check_trace=False)(*longer), want)
 
 
 @each(ALL)

@@ -36,9 +36,7 @@ FUNCTIONS = {
         (s**2 + s**3 + (s * s + 1) ** -0.5 + (s.abs() + 1) ** 1.7 + 2.0**s + (s * s + 2) ** -2 + (s / 3) ** 5)
         + ((s * s + 1).sqrt() + (i + 1).log10() + 2 ** (-8 * (h + 1) / 3) + 2**j % 7 + (i - j) ** 2 / 99)
     ),
-    "kinks": lambda s, b, h, i, j: (
-        s.clamp(0, 1) + torch.maximum(s, 0 * s) + 3 * s.abs() + torch.min(s, SLOPES[h]) + s.sign() + s.clamp(max=GAIN)
-    ),
+    "kinks": lambda s, b, h, i, j: torch.maximum(s, 0 * s) + 3 * s.abs() + torch.min(s, SLOPES[h]) + s.sign(),
     "rounding": lambda s, b, h, i, j: (
         (
             s * ((i - j) / 4).round()
@@ -117,10 +115,23 @@ def indices(first=0):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gains(name):
-    function, s = FUNCTIONS[name], torch.randn(16, 16, device=DEVICE)
+    check_values_and_gains(FUNCTIONS[name], FUNCTIONS[name])
+
+
+def test_a_clamp_has_a_slope_of_one_at_its_bounds():
+    """PyTorch's own slope there depends on its release."""
+
+    def spelt_out(s, b, h, i, j):
+        return torch.where(s < 0, 0, torch.where(s > 1, 1, s)) + torch.where(s > GAIN, GAIN, s)
+
+    check_values_and_gains(lambda s, b, h, i, j: s.clamp(0, 1) + s.clamp(max=GAIN), spelt_out)
+
+
+def check_values_and_gains(function, oracle):
+    s = torch.randn(16, 16, device=DEVICE)
     s[0, :2] = s.new_tensor([0.0, 1.0])  # Kinks.
     wide = s.double().requires_grad_()
-    want = function(wide, *indices()) + 0 * wide
+    want = oracle(wide, *indices()) + 0 * wide
     want = torch.stack([want, *torch.autograd.grad(want.sum(), wide)])
     traced = trace_score_mod(function, DEVICE)
     derived = derive.derive(traced.text)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
-from attnkit.runtime import cuda_driver
+from attnkit.runtime import cuda_driver, interpreter
 from attnkit.runtime.compiler import Long, Multiple, compile_kernel, is_known_triton, like, sealed, specialisation
 from attnkit.runtime.cuda_driver import MAP_BYTES, CudaCall, Descriptor, HostWord, Parameter, launch_data
 from attnkit.runtime.plan import Plan, Step
@@ -102,7 +102,9 @@ class Launch:
 
     def _through_triton(self, slots: list[Any], data: Any) -> None:
         """On AMD, in the interpreter, and after a surprise."""
-        kernel = self.kernel if isinstance(self.kernel, InterpretedFunction) else self.compiled
+        if is_interpreted := isinstance(self.kernel, InterpretedFunction):
+            interpreter.keep_comparisons_bool()
+        kernel = self.kernel if is_interpreted else self.compiled
         kernel[(data[0], 1, 1)](*_Realiser(slots, data).real(self.arguments))
 
     def __call__(self, slots: list[Any], data: Any) -> None:
