@@ -17,6 +17,7 @@ BARS = {
     "Prefill and decoding in one call / FA4": ("prefill", "with decoding rows / FA4"),
     "D 64 and 128, forward / best of FA4 and cuDNN": ("forward", "D 64 and 128 / best of cuDNN, FA4"),
     "D 64 and 128, backward / best of FA4 and cuDNN": ("backward", "D 64 and 128 / best of cuDNN, FA4"),
+    "Networks at D 64 and 128, both passes / best peer": ("models", "D 64 and 128, with backward / the best peer"),
     "Decoding / cuDNN": ("decode", "attnkit / cuDNN"),
     "A small eager training step / SDPA": ("host", "a small step, with backward / SDPA"),
 }
@@ -26,7 +27,7 @@ def main() -> None:
     suites = Report.load(FOLDER / "h100.json").suites
     found = {(suite.name, line.what): line.value for suite in suites for line in suite.summary}
     speeds, labels = zip(*sorted((found[place], label) for label, place in BARS.items()), strict=True)
-    figure = Figure(figsize=(8, 2.7), layout="constrained")
+    figure = Figure(figsize=(8, 2.9), layout="constrained")
     axes = figure.add_subplot()
     bars = axes.barh(labels, speeds, color=[FASTER if speed >= 1 else SLOWER for speed in speeds])
     axes.bar_label(bars, fmt="{:.2f}", padding=3, bbox={"color": "white", "pad": 1})
