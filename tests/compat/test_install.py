@@ -268,11 +268,12 @@ assert utils.is_flash_attn_2_available() == ({found} and torch.cuda.is_available
 assert flash.is_flash_attn_3_available() == ({found} and torch.cuda.is_available())
 assert not flash.is_flash_attn_4_available()
 """
+LISTS_LATE = "(not hasattr(utils.import_utils, 'PACKAGE_DISTRIBUTION_MAPPING'))"
 
 
-@pytest.mark.parametrize(("first", "found"), [("", True), ("import transformers", False)])
+@pytest.mark.parametrize(("first", "found"), [("", True), ("import transformers", LISTS_LATE)])
 def test_transformers_probes(bare, first, found):
-    """In a new process, because transformers lists the installed distributions once, on import."""
+    """In a new process, because transformers lists the installed distributions once: on import, or at first use."""
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
     program = PROBE.format(first=first, found=found)
