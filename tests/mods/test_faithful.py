@@ -106,12 +106,13 @@ RIGHT = {
     ),
     "a captured value's type": lambda s, b, h, i, j: s + TABLE[h, i] * (2 if isinstance(YES, torch.Tensor) else 3),
 }
+LOST = r"autograd\.Function( Rounded)?, whose backward would be lost.*\n  at .*test_faithful\.py, line \d+: .*"
 REFUSED = [
-    (lambda s, b, h, i, j: Rounded.apply(s), "(?s)autograd.Function.*Rounded"),
-    (lambda s, b, h, i, j: Reversed.apply(s), "(?s)autograd.Function.*Reversed"),
-    (lambda s, b, h, i, j: s + Reversed.apply(TABLE[h])[i], "(?s)autograd.Function.*Reversed"),
-    (lambda s, b, h, i, j: REVERSE(s), "(?s)autograd.Function.*REVERSE"),
-    (lambda s, b, h, i, j: Zero.apply(s), "(?s)autograd.Function.*zeros"),
+    (lambda s, b, h, i, j: Rounded.apply(s), LOST + "Rounded.apply"),
+    (lambda s, b, h, i, j: Reversed.apply(s), LOST + "Reversed.apply"),
+    (lambda s, b, h, i, j: s + Reversed.apply(TABLE[h])[i], LOST + "Reversed.apply"),
+    (lambda s, b, h, i, j: REVERSE(s), LOST + "REVERSE"),
+    (lambda s, b, h, i, j: Zero.apply(s), LOST + "torch.zeros"),
     (lambda s, b, h, i, j: torch.ops.attnkit_tests.tanh(s), "torch.ops.attnkit_tests.tanh"),
     (lambda s, b, h, i, j: other_tanh(s), "torch.ops.attnkit_tests.tanh"),
     (lambda s, b, h, i, j: 2 * s if torch.is_tensor(s) else s, "is a tensor"),
@@ -177,7 +178,7 @@ def test_a_function_is_refused_past_a_graph_break_and_under_a_transform(transfor
     def loss(q):
         return attnkit.attention(q, q, q, score_mod=lambda s, b, h, i, j: Rounded.apply(s)).sum()
 
-    with pytest.raises(NotImplementedError, match=r"(?s)autograd.Function.*test_faithful.py, line.*Rounded"):
+    with pytest.raises(NotImplementedError, match=LOST + "Rounded.apply"):
         transform(loss)(torch.randn(1, 4, 1, 16))
 
 
@@ -189,6 +190,27 @@ def test_the_patch_hands_back_a_function_with_its_own_backward(monkeypatch):
         got = flex.flex_attention(q, q, q, lambda s, b, h, i, j: Rounded.apply(s))
     torch.testing.assert_close(got, (q @ q.mT / 4).round().softmax(-1) @ q)
     assert _hand_back.handed_back.total() == 1
+
+
+class Constant(torch.autograd.Function):
+    """Its forward runs no operator, and gives no symbol."""
+
+    forward = staticmethod(lambda ctx, x: YES)
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, b, h, i, j: Constant.apply(s),
+        lambda s, b, h, i, j: s + Constant.apply(s),
+        lambda s, b, h, i, j: Constant.apply(s) * Rounded.apply(TABLE)[h, i],
+    ],
+)
+def test_a_function_that_leaves_no_trace_is_refused(function):
+    with pytest.raises(NotImplementedError, match=r"autograd\.Function, whose backward would be lost"):
+        trace_score_mod(function, CPU)
+    assert traced_or_none(function, compiled=True) is None
 
 
 def test_a_function_of_captured_tensors_alone_keeps_its_backward():

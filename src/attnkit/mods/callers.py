@@ -38,15 +38,18 @@ class Asker(NamedTuple):
     frame: int
     instruction: int
     nodes: int
+    has_tangents: bool
+    """Whether forward mode was on. A Function turns it off for its forward."""
 
     @classmethod
     def at(cls, frame: FrameType) -> "Asker":
-        return cls(id(frame), frame.f_lasti, internals.autograd_nodes_made())
+        return cls(id(frame), frame.f_lasti, internals.autograd_nodes_made(), internals.grad_modes()[1])
 
-    def is_applying(self) -> bool:
-        """Whether it is still running, and has made an autograd node."""
-        if internals.autograd_nodes_made() == self.nodes:
-            return False
+    def has_applied(self) -> bool:
+        """Whether it has made an autograd node. A later Function, of tensors alone, is seen from inside its forward."""
+        made = internals.autograd_nodes_made() - self.nodes
+        if made != 1 or not self.has_tangents or internals.grad_modes()[1]:
+            return made > 0
         running = traceback.walk_stack(sys._getframe())
         return any((id(x), x.f_lasti) == (self.frame, self.instruction) for x, _ in running)
 

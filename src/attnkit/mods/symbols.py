@@ -78,7 +78,7 @@ class Recording:
     def check_asker(self) -> None:
         """Forgets it too, since an operator on tensors may then make a node of its own."""
         asker, self.asker = self.asker, None
-        if asker and asker.is_applying():
+        if asker and asker.has_applied():
             raise Unsupported(callers.own_backward())
 
     def node(self, op: str, kind: str, operands: tuple[int, ...] = (), value: Any = None) -> "Symbol":

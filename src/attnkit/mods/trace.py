@@ -131,6 +131,7 @@ def _writes(name: str, keywords: dict[str, Any]) -> bool:
 def _record(function: Callable[..., Any], recording: Recording, name: str) -> int:
     inputs = [Symbol(recording, at, recording.graph.nodes[at].kind) for at in range(len(INPUTS))]
     result = function(*(inputs if name == "score_mod" else inputs[1:]))
+    recording.check_asker()
     if not isinstance(result, (Symbol, Tensor, bool, int, float)):
         what = "a tensor that is not indexed down to an element" if isinstance(result, Indexed) else repr(result)
         raise TypeError(f"{name} returns {what}; expected {'a score' if name == 'score_mod' else 'a bool'}")
